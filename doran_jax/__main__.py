@@ -1,0 +1,3 @@
+from doran_jax.cli import main
+
+main()

@@ -1,0 +1,60 @@
+"""DoRAN's auxiliary networks: `A = W2A act(W1A A')` and `B = W2B act(W1B B')`, the paper's section 3.1.
+
+The embeddings and first layers form a trunk that sibling kernels share. Each kernel has its own second layers.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from doran_jax.adapters.norm import exact_matmul
+from doran_jax.adapters.targets import Weights, matching, matrix_shape
+from doran_jax.config import AdapterConfig
+from doran_jax.errors import UserError, require
+from doran_jax.trees import parent
+
+EMBEDDING_SIZE = 64
+
+
+def init_trunk(key: Array, config: AdapterConfig, dtype: jnp.dtype) -> dict[str, Array]:
+    heads, hidden = _sizes(config)
+    embedding_key, layer_key = jax.random.split(key)
+    return {
+        "a_embedding": jnp.eye(config.r, dtype=dtype),
+        "w1a": jnp.eye(config.r, dtype=dtype),
+        "b_embedding": jax.random.normal(embedding_key, (heads, EMBEDDING_SIZE), dtype) * EMBEDDING_SIZE**-0.5,
+        "w1b": jax.random.normal(layer_key, (EMBEDDING_SIZE, hidden), dtype) * (2 / hidden) ** 0.5,
+    }
+
+
+def second_layer_shape(weights: Weights, module: str, config: AdapterConfig) -> tuple[int, int]:
+    """The shape of `W2B`. The widest sibling, the query in attention, sets the size of a head."""
+    heads, hidden = _sizes(config)
+    siblings = [other for other in matching(weights, config.shared) if parent(other) == parent(module)]
+    widest, outputs = max(matrix_shape(weights, other)[1] for other in siblings), matrix_shape(weights, module)[1]
+    require(widest % heads == 0, f"--adapter.heads {heads} does not divide the {widest} outputs at {module}.")
+    require(
+        outputs % (widest // heads) == 0 and widest % outputs == 0,
+        f"{module} has {outputs} outputs, which cannot share {heads} heads of size {widest // heads}. "
+        "Change --adapter.heads, or leave it out of --adapter.shared.",
+    )
+    return hidden, config.r * (widest // heads)
+
+
+def emit_a(trunk: dict[str, Array], w2a: Float[Array, "inputs rank"]) -> Float[Array, "inputs rank"]:
+    return exact_matmul(w2a, jax.nn.leaky_relu(exact_matmul(trunk["w1a"], trunk["a_embedding"])))
+
+
+def emit_b(trunk: dict[str, Array], w2b: Float[Array, "hidden block"], outputs: int) -> Float[Array, "rank outputs"]:
+    """One `[rank, head_size]` block per head. A grouped value head takes the mean code of its query heads."""
+    rank = len(trunk["w1a"])
+    heads = outputs * rank // w2b.shape[1]
+    codes = jax.nn.leaky_relu(exact_matmul(trunk["b_embedding"], trunk["w1b"]))
+    blocks = exact_matmul(codes.reshape(heads, -1, codes.shape[1]).mean(1), w2b)
+    return blocks.reshape(heads, rank, -1).swapaxes(0, 1).reshape(rank, outputs)
+
+
+def _sizes(config: AdapterConfig) -> tuple[int, int]:
+    if config.heads is None:
+        raise UserError("doran needs AdapterConfig.heads: the attention heads, or 1 for a layer that has none.")
+    return config.heads, config.hidden or max(config.heads, 16)

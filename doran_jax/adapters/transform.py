@@ -1,0 +1,73 @@
+"""The parameter transform: a frozen `base` tree and a trainable `adapter` tree give a model's parameters."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax.core import meta
+from jaxtyping import Array
+
+from doran_jax.adapters import low_rank
+from doran_jax.adapters.norm import exact_matmul
+from doran_jax.adapters.targets import Weights
+from doran_jax.config import AdapterConfig
+from doran_jax.errors import UserError
+from doran_jax.structs import LowRankKernel
+from doran_jax.trees import Tree, by_path
+
+METHODS: dict[str, Any] = dict.fromkeys(("lora", "dora", "tau_dora", "doran"), low_rank)
+"""Each method is a module with `init(key, weights, config)` and `emit(weights, adapter, config)`."""
+
+
+def init(key: Array, base: Tree, config: AdapterConfig) -> Tree:
+    """Makes the trainable tree for any Flax parameter tree. Attached at once, it gives the base model."""
+    return METHODS[config.method].init(key, by_path(meta.unbox(base)), config)
+
+
+def attach(base: Tree, adapter: Tree, config: AdapterConfig) -> Tree:
+    """Returns `base` with each target kernel replaced by a `LowRankKernel`. No gradient reaches those kernels."""
+    base = meta.unbox(base)
+    return overlay(base, emit(by_path(base), adapter, config))
+
+
+def merge(params: Tree) -> Tree:
+    """Turns every `LowRankKernel` into an ordinary kernel, computed in float32 and rounded once."""
+    return jax.tree.map(
+        lambda leaf: _merge_kernel(leaf) if isinstance(leaf, LowRankKernel) else leaf,
+        params,
+        is_leaf=lambda leaf: isinstance(leaf, LowRankKernel),
+    )
+
+
+def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Any]:
+    """The first half of `attach`: all that depends on the adapter, by path, and nothing of the base.
+
+    The train step differentiates this once, however many micro-batches use the result.
+    """
+    try:
+        return METHODS[config.method].emit(weights, adapter, config)
+    except KeyError as missing:
+        raise UserError(f"The adapter does not fit this base model and method: {missing} is missing.") from None
+
+
+def overlay(base: Tree, changes: Mapping[str, Any]) -> Tree:
+    """The second half of `attach`: puts what `emit` made at its paths."""
+    for path, change in changes.items():
+        base = _with_change(base, path.split("/"), change)
+    return base
+
+
+def _with_change(node: Any, path: list[str], change: Any) -> Any:
+    if not path:
+        return change.replace(w=jax.lax.stop_gradient(node)) if isinstance(change, LowRankKernel) else change  # type: ignore[attr-defined]
+    key = next((key for key in node if str(key) == path[0]), path[0])  # NNX numbers its lists with ints.
+    return {**node, key: _with_change(node.get(key), path[1:], change)}
+
+
+@jax.jit
+def _merge_kernel(kernel: LowRankKernel) -> Array:
+    update = exact_matmul(kernel.a, kernel.b)
+    merged = kernel.w.reshape(update.shape).astype(update.dtype) + update
+    if kernel.gain is not None:
+        merged = merged * kernel.gain
+    return merged.reshape(kernel.w.shape).astype(kernel.w.dtype)

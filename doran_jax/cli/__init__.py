@@ -1,0 +1,54 @@
+"""The `doran` command. A command imports JAX only after its flags have been parsed."""
+
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from doran_jax.errors import UserError
+
+COMMANDS = {
+    "train": ("train:train", "Fine-tune a model, or resume a run"),
+    "plan": ("train:plan", "Show parameters, memory and data without loading weights"),
+    "eval": ("use:evaluate", "Evaluate a run, a model or a PEFT adapter"),
+    "generate": ("use:generate", "Answer prompts with a run"),
+    "export": ("use:export", "Write a PEFT adapter or a merged model"),
+}
+USAGE = "\n".join(
+    ["usage: doran COMMAND [--help]\n", *(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help"):
+        print(USAGE)
+        return
+    if name not in COMMANDS:
+        sys.exit(f"error: there is no command {name!r}.\n{USAGE}")
+    _show_messages()
+    module, function = COMMANDS[name][0].split(":")
+    try:
+        getattr(importlib.import_module(f"doran_jax.cli.{module}"), function)(flags)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _show_messages() -> None:
+    """Progress goes to standard output from one host; warnings go to standard error."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that PyTorch is absent.
+
+    def from_leader(record: logging.LogRecord) -> bool:
+        import jax
+
+        return record.levelno < logging.WARNING and jax.process_index() == 0
+
+    progress, warnings = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    progress.addFilter(from_leader)
+    warnings.setLevel(logging.WARNING)
+    logger = logging.getLogger("doran_jax")
+    logger.handlers, logger.propagate = [progress, warnings], False
+    logger.setLevel(logging.INFO)

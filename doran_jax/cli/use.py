@@ -1,0 +1,150 @@
+"""The commands that use a trained run."""
+
+import dataclasses
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import tyro
+
+from doran_jax.cli.flags import parse
+from doran_jax.config import ClusterConfig, Config, DType, MeshConfig, Protocol, Template
+from doran_jax.errors import require
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    run: str | None = None
+    """A run folder."""
+    model: str | None = None
+    """A model to use without a run. With --run: where its base model is now."""
+    peft: str | None = None
+    """A PEFT LoRA or DoRA adapter for --model."""
+    dtype: DType | None = None
+    """Default: the run's, or bfloat16."""
+    template: Template | None = None
+    """For --model. A run always uses its own."""
+    mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def adjust(self, config: Config) -> Config:
+        data = _override(config.data, template=self.template)
+        return _override(config, model=self.model, dtype=self.dtype, mesh=self.mesh, data=data)
+
+    def open(self) -> Any:
+        require(self.run or self.model, "Give --run, or --model.")
+        require(not (self.run and (self.peft or self.template)), "--peft and --template go with --model, not --run.")
+        from doran_jax.training import cluster, runs
+
+        cluster.start(self.cluster)
+        return runs.open_run(self.run, self.adjust) if self.run else runs.open_model(self.adjust(Config()), self.peft)
+
+
+def _override(settings: T, **values: Any) -> T:
+    return dataclasses.replace(settings, **{name: v for name, v in values.items() if v is not None})  # type: ignore[type-var]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Subject):
+    """Evaluate a run, or any model with or without a PEFT adapter. Unset flags keep the run's own settings."""
+
+    data: str | None = None
+    """What to evaluate on."""
+    workdir: str | None = None
+    """Where results.json and predictions.jsonl go. Default: the run folder, or runs/eval-MODEL."""
+    protocols: tuple[Protocol, ...] | None = None
+    """For multiple-choice rows."""
+    limit: int | None = None
+    """Score a seeded sample of this many rows of each task; 0 scores all of them."""
+    batch_size: int | None = None
+    max_length: int | None = None
+    columns: tuple[str, ...] | None = None
+    """Your names for the columns, such as prompt=Question completion=Answer."""
+    exact_match: bool | None = None
+    """Decode an answer to each free-form row."""
+
+    def adjust(self, config: Config) -> Config:
+        config = super().adjust(config)
+        scoring = _override(
+            config.eval, protocols=self.protocols, batch_size=self.batch_size, exact_match=self.exact_match
+        )
+        scoring = scoring if self.limit is None else dataclasses.replace(scoring, limit=self.limit or None)
+        data = _override(config.data, eval=self.data, max_length=self.max_length, columns=self.columns)
+        return _override(config, eval=scoring, data=data)
+
+
+def evaluate(flags: list[str]) -> None:
+    options = parse(Evaluate, "eval", flags)
+    run = options.open()
+    from doran_jax.training.cluster import is_leader
+    from doran_jax.training.folder import RunFolder
+
+    folder = RunFolder(options.workdir or options.run or f"runs/eval-{Path(str(options.peft or options.model)).name}")
+    folder.path.mkdir(parents=True, exist_ok=True)
+    evaluation = run.evaluate()
+    log.info(evaluation.summary)
+    if is_leader():
+        folder.write_evaluation(evaluation, run.task.config)
+    log.info(f"Saved to {folder.results}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generate(Subject):
+    """Answer prompts, laid out in the run's own template. Decoding is greedy unless a flag says otherwise."""
+
+    prompt: tyro.conf.UseAppendAction[list[str]] = dataclasses.field(default_factory=list)
+    """Repeat it for several prompts."""
+    prompts: Path | None = None
+    """A text file with one prompt on each line."""
+    max_new_tokens: int = 128
+    beams: int = 1
+    temperature: float = 0.0
+    """Above 0, tokens are sampled."""
+    top_k: int | None = None
+    top_p: float = 1.0
+    seed: int = 0
+    batch_size: int = 32
+    json: bool = False
+    """Print one JSON object for each prompt."""
+
+    def adjust(self, config: Config) -> Config:
+        config = super().adjust(config)
+        return _override(config, data=config.data.with_defaults(template="plain"))
+
+
+def generate(flags: list[str]) -> None:
+    options = parse(Generate, "generate", flags)
+    lines = options.prompts.read_text(encoding="utf-8-sig").split("\n") if options.prompts else []
+    prompts = options.prompt + [line for line in lines if line.strip()]
+    require(prompts, "Give --prompt or --prompts.")
+    names = ("max_new_tokens", "beams", "temperature", "top_k", "top_p", "seed", "batch_size")
+    answers = options.open().generate(prompts, **{name: getattr(options, name) for name in names})
+    for prompt, answer in zip(prompts, answers, strict=True):
+        log.info(json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) if options.json else answer)
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a run in a form that PEFT or transformers loads."""
+
+    run: str
+    format: Literal["peft", "merged"]
+    out: str
+    """A new or empty folder."""
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    """Of a merged model; by default its base checkpoint's. A PEFT adapter is always float32."""
+    model: str | None = None
+    """Where the run's base model is now, if it has moved."""
+
+
+def export(flags: list[str]) -> None:
+    options = parse(Export, "export", flags)
+    from doran_jax.training import export
+
+    export.export(Subject(run=options.run, model=options.model).open(), options.format, options.out, options.dtype)
+    log.info(f"Wrote {options.out}.")

@@ -1,0 +1,101 @@
+"""Packs examples into rows as prefix trees, so that a shared prefix is computed once and little is padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from doran_jax.data.encoding import Example
+
+
+class Rows(NamedTuple):
+    """Each array is `[rows, length]`. The first three lay a forest out depth first; the rest list its predictions."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    subtree_end: np.ndarray
+    sources: np.ndarray
+    """The slot that a target is predicted from, its parent."""
+    targets: np.ndarray
+    weights: np.ndarray
+    """How many examples supervise the target. Zero in the unused entries, which come last."""
+
+
+class Packed(NamedTuple):
+    rows: Rows
+    entries: list[tuple[int, np.ndarray]]
+    """For each example, its row and the prediction entries of its supervised tokens."""
+
+
+def pack(examples: Sequence[Example], length: int, multiple: int = 1) -> Packed:
+    """The number of rows is rounded up to `multiple` with empty ones."""
+    groups = group_into_rows(examples, length)
+    shape = (-(-len(groups) // multiple) * multiple, length)
+    rows = Rows(*np.zeros((5, *shape), np.int32), weights=np.zeros(shape, np.float32))  # type: ignore[misc]
+    rows.subtree_end[:] = np.arange(length) + 1
+    entries: dict[int, tuple[int, np.ndarray]] = {}
+    for row, members in enumerate(groups):
+        laid_out = _lay_out([examples[index] for index in members], Rows(*(field[row] for field in rows)))
+        entries |= {index: (row, entry) for index, entry in zip(members, laid_out, strict=True)}
+    return Packed(rows, [entries[index] for index in range(len(examples))])
+
+
+def group_into_rows(examples: Sequence[Example], length: int) -> list[list[int]]:
+    """Each row's examples, in lexicographic order.
+
+    A row starts with the longest example left. It then takes the one that shares most with it, the longest of those,
+    until one or two more can be chosen to fill it as nearly as possible.
+    """
+    order = lexicographic_order(examples)
+    sizes = np.array([len(examples[index].tokens) for index in order])
+    neighbours = np.array([_common(examples[i], examples[j]) for i, j in zip(order, order[1:], strict=False)], int)
+    left, groups = np.ones(len(order), bool), []
+    while left.any():
+        members, shared, room = [], np.zeros(len(order), int), length
+        while (fitting := np.flatnonzero(left & (sizes - shared <= room))).size:
+            chosen = fitting[_next_member(sizes[fitting] - shared[fitting], shared[fitting], room, length)]
+            members.append(chosen)
+            left[chosen], room = False, room - (sizes[chosen] - shared[chosen])
+            # In sorted order, two examples share the least that any neighbours between them share.
+            shared[chosen + 1 :] = np.maximum(shared[chosen + 1 :], np.minimum.accumulate(neighbours[chosen:]))
+            shared[:chosen] = np.maximum(shared[:chosen], np.minimum.accumulate(neighbours[:chosen][::-1])[::-1])
+        assert members, "An example is longer than a row."
+        groups.append([order[member] for member in sorted(members)])
+    return groups
+
+
+def lexicographic_order(examples: Sequence[Example]) -> list[int]:
+    return sorted(range(len(examples)), key=lambda index: examples[index].tokens.astype(">u4").tobytes())
+
+
+def _next_member(costs: np.ndarray, shared: np.ndarray, room: int, length: int) -> int:
+    ranked = np.sort(costs)
+    remainder = room - costs
+    partner = np.searchsorted(ranked, remainder, side="right") - 1
+    waste = remainder - np.where(partner >= 0, ranked[partner], 0)
+    closing = remainder < 2 * ranked[0]
+    return int(np.lexsort((costs, shared - np.where(closing & (room < length), waste, 0)))[-1])
+
+
+def _common(first: Example, second: Example) -> int:
+    size = min(len(first.tokens), len(second.tokens))
+    differing = np.flatnonzero(first.tokens[:size] != second.tokens[:size])
+    return int(differing[0]) if differing.size else size
+
+
+def _lay_out(examples: list[Example], row: Rows) -> list[np.ndarray]:
+    """Writes sorted examples into one row, and returns each one's prediction entries."""
+    parents, weights = np.zeros_like(row.sources), np.zeros_like(row.weights)
+    path, used, supervised_slots = np.zeros(0, int), 0, []
+    for index, example in enumerate(examples):
+        shared = _common(examples[index - 1], example) if index else 0
+        new = np.arange(used, used + len(example.tokens) - shared)
+        path, used = np.concatenate([path[:shared], new]), used + len(new)
+        row.tokens[path], row.positions[path], row.subtree_end[path] = example.tokens, np.arange(len(path)), used
+        parents[path[1:]] = path[:-1]
+        weights[path] += example.supervised
+        supervised_slots.append(path[example.supervised])
+    slots = np.flatnonzero(weights)
+    listed = slice(len(slots))
+    row.sources[listed], row.targets[listed], row.weights[listed] = parents[slots], row.tokens[slots], weights[slots]
+    return [np.searchsorted(slots, own) for own in supervised_slots]

@@ -1,0 +1,125 @@
+"""The one reader of JSON, JSON Lines, CSV and Parquet tables."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from doran_jax.errors import UserError, require
+
+DELIMITERS = ",;\t"
+HEADER_SEARCH_LINES = 20
+MAX_CELL_CHARACTERS = 10_000_000
+
+# Numbers stay as they were typed: an answer of 1.50 must not become 1.5.
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_SPACE = re.compile(r"\s*")
+
+
+class Row(NamedTuple):
+    where: str
+    """The file and line, for messages."""
+    cells: dict[str, Any]
+    """By normalised column name."""
+
+
+def column_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+    """Yields the rows that are not blank. In a CSV file, the header is the first line that `is_header` accepts."""
+    require(path.is_file(), f"{path} does not exist.")
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    known = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+    require(suffix in known, f"{path}: expected a {', '.join(known)} or .parquet file.")
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from _csv_rows(path, file, is_header) if suffix.endswith("sv") else _json_rows(path, file)
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise UserError(f"{path} nests its JSON too deeply.") from None
+
+
+def _row(where: str, cells: Iterable[tuple[str, Any]]) -> Row:
+    named = [(column_name(name), value) for name, value in cells if name.strip()]
+    row = Row(where, dict(named))
+    require(len(row.cells) == len(named), f"{where}: two columns have the same name.")
+    return row
+
+
+def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
+    """A list of objects, or objects one after another, whatever the file is called."""
+    text = file.read()
+
+    def skip_space(index: int) -> int:
+        return _SPACE.match(text, index).end()  # type: ignore[union-attr]
+
+    index, line, counted = skip_space(0), 1, 0
+    listed = text.startswith("[", index)
+    index = skip_space(index + listed)
+    while index < len(text) and not (listed and text[index] == "]"):
+        line, counted = line + text.count("\n", counted, index), index
+        try:
+            value, index = _JSON.raw_decode(text, index)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        require(isinstance(value, dict), f"{path}, line {line}: a row must be a JSON object.")
+        yield _row(f"{path}, line {line}", value.items())
+        index = skip_space(index)
+        index = skip_space(index + text.startswith(",", index))
+    require(text[index:].strip() == "]" * listed, f"{path} is cut short, or goes on after the end of its list.")
+
+
+def _csv_rows(path: Path, file: TextIO, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    top = list(itertools.islice(file, HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in top):
+        return
+    skipped, delimiter = _find_header(path, top, is_header)
+    reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
+    where = f"{path}, line {skipped + 1}"
+    try:
+        header = next(reader)
+        named = max(index + 1 for index, name in enumerate(header) if name.strip())
+        while (where := f"{path}, line {skipped + reader.line_num + 1}") and (cells := next(reader, None)) is not None:
+            if any(cell.strip() for cell in cells):
+                require(
+                    len(cells) >= named and not any(cell.strip() for cell in cells[len(header) :]),
+                    f"{where}: {len(cells)} cells under {len(header)} headings. "
+                    f"A cell that holds {delimiter!r} or a line break needs double quotes.",
+                )
+                yield _row(where, zip(header, (cell.replace("\r\n", "\n") for cell in cells), strict=False))
+    except csv.Error as error:
+        raise UserError(f"{where}: {error}. Check its quotes.") from None
+
+
+def _find_header(path: Path, lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+    for index, line in enumerate(lines):
+        splits = {d: [column_name(cell) for cell in next(csv.reader([line], delimiter=d), [])] for d in DELIMITERS}
+        if accepted := [delimiter for delimiter, names in splits.items() if is_header(names)]:
+            return index, max(accepted, key=lambda delimiter: len(splits[delimiter]))
+    first = next(line.strip() for line in lines if line.strip())
+    raise NoHeaderError(f"{path}: no line at the top names the columns needed. The first is {first[:100]!r}.")
+
+
+class NoHeaderError(UserError):
+    """Lets the caller add which columns it wanted."""
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=4096)
+        for number, cells in enumerate(itertools.chain.from_iterable(b.to_pylist() for b in batches), start=1):
+            yield _row(f"{path}, row {number}", cells.items())
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{path} is not a readable Parquet file: {error}") from None

@@ -1,0 +1,66 @@
+"""JSON files and whole-or-nothing writes, on a local disk or at a gs:// path."""
+
+import contextlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from doran_jax.errors import UserError, require
+
+
+def is_remote(path: os.PathLike[str] | str) -> bool:
+    return "://" in os.fspath(path)
+
+
+def cache_folder(name: str) -> Path:
+    """Where downloads and compiled programs are kept."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "doran_jax" / name
+
+
+def read_json(path: os.PathLike[str] | str) -> Any:
+    try:
+        return json.loads(epath.Path(path).read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def write_text(path: os.PathLike[str] | str, text: str) -> None:
+    """A reader finds the old file or the new one, never a part. Object stores give that by themselves."""
+    if is_remote(path):
+        epath.Path(path).write_text(text)
+        return
+    partial = Path(f"{path}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def write_json(path: os.PathLike[str] | str, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@contextlib.contextmanager
+def new_folder(path: str) -> Iterator[Path]:
+    """Yields a scratch folder that becomes `path` once it is complete. Nothing existing is overwritten."""
+    require(not is_remote(path), f"{path} is remote. Write to a local folder, then copy it.")
+    target = Path(path).resolve()
+    require(not target.exists() or (target.is_dir() and not any(target.iterdir())), f"{path} exists and is not empty.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
+        folder = Path(scratch) / "folder"
+        folder.mkdir()
+        yield folder
+        folder.replace(target)

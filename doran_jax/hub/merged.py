@@ -1,0 +1,46 @@
+"""Writing a model that transformers loads."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+from safetensors.numpy import save_file
+
+from doran_jax.files import write_json
+from doran_jax.hub.pretrained import Pretrained, is_flipped
+
+SHARD_BYTES = 2 * 2**30
+
+
+def write_model(
+    folder: Path, pretrained: Pretrained, parameters: Iterable[tuple[str, Array]], settings: dict[str, Any]
+) -> None:
+    """Streams `(path, array)` pairs into shards, holding one shard at a time. `settings` go into config.json."""
+    shards: list[list[str]] = []
+    pending: dict[str, np.ndarray] = {}
+    total, dtype = 0, ""
+
+    def flush() -> None:
+        save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
+        shards.append(list(pending))
+        pending.clear()
+
+    for path, array in parameters:
+        if pending and sum(tensor.nbytes for tensor in pending.values()) + array.nbytes > SHARD_BYTES:
+            flush()
+        pending[pretrained.family.stored_name(path)] = np.ascontiguousarray(array.T if is_flipped(path) else array)
+        total, dtype = total + array.nbytes, array.dtype.name if array.ndim > 1 else dtype
+    flush()
+
+    names = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
+    if len(shards) == 1:
+        names = ["model.safetensors"]
+    else:
+        weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+    for index, name in enumerate(names):
+        (folder / f"{index}.partial").rename(folder / name)
+    config = {key: value for key, value in pretrained.config.items() if key not in ("auto_map", "_name_or_path")}
+    write_json(folder / "config.json", config | settings | {"dtype": dtype, "torch_dtype": dtype})

@@ -1,0 +1,70 @@
+"""Finding a model's files, in a folder or on the hub."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from doran_jax.errors import UserError, require
+from doran_jax.files import read_json
+
+TOKENIZER_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, or one commit of a hub model, whose files are downloaded only when asked for."""
+
+    name: str
+    commit: str | None
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None, marker: str = "config.json") -> "Source":
+        folder = Path(os.path.expanduser(name))
+        if folder.exists():
+            require((folder / marker).is_file(), f"{name} is not a folder with a {marker}.")
+            return cls(str(folder.resolve()), None)
+        with _hub_errors(name):
+            return cls(name, Path(huggingface_hub.hf_hub_download(name, marker, revision=revision)).parent.name)
+
+    def folder(self, *patterns: str) -> Path:
+        """A local folder that holds the files matching `patterns`."""
+        if self.commit is None:
+            return Path(self.name)
+        with _hub_errors(self.name):
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, revision=self.commit, allow_patterns=list(patterns), ignore_patterns="*/*"
+                )
+            )
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The contents of an optional JSON file."""
+        path = self.folder(name) / name
+        return read_json(path) if path.exists() else {}
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        folder = self.folder(*TOKENIZER_FILES)
+        names = ("tokenizer.json", "tokenizer.model", "vocab.json")
+        require(any((folder / name).exists() for name in names), f"{self.name} has no tokenizer.json.")
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+@contextlib.contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(f"{name} is neither a folder nor a hub repository that you can read.") from None
+    except (OSError, errors.EntryNotFoundError) as error:
+        raise UserError(f"{name} is not a folder, and it could not be downloaded: {error}") from None

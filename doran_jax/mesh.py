@@ -1,0 +1,41 @@
+"""The names of the mesh axes, and moving arrays on and off whichever mesh is current."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from doran_jax.trees import Tree
+
+AXES = ("data", "fsdp", "tensor")
+ROW_AXES = ("data", "fsdp")
+
+
+def axis_size(*axes: str) -> int:
+    """Devices along the named axes. It is 1 outside a mesh, and on a user's mesh with other names."""
+    shape = jax.sharding.get_abstract_mesh().shape
+    return math.prod(shape[axis] for axis in axes) if tuple(shape) == AXES else 1
+
+
+def shard_rows(x: Tree) -> Tree:
+    """Pins activations to their rows' devices, so that the compiler moves weights instead."""
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(ROW_AXES)) if axis_size(*AXES) > 1 else x
+
+
+def replicate(x: Tree) -> Tree:
+    """Inside `jit`: gives every device, and so every host, the whole of a result."""
+    return jax.lax.with_sharding_constraint(x, PartitionSpec()) if axis_size(*AXES) > 1 else x
+
+
+def put_rows(tree: Tree, row_axis: int = 0) -> Tree:
+    """Splits host arrays, which every host holds whole, over the devices by row."""
+    if axis_size(*AXES) == 1:
+        return jax.device_put(tree)
+    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(*[None] * row_axis, ROW_AXES))
+
+    def put(array: np.ndarray) -> Any:
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+    return jax.tree.map(put, tree)

@@ -1,0 +1,1 @@
+"""Flax Linen models. Nothing here knows a fine-tuning method."""

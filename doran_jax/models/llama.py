@@ -1,0 +1,150 @@
+"""LLaMA, and its relatives Mistral, Qwen2 and Qwen3."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from doran_jax.models.attention import attend
+from doran_jax.models.cache import Cache
+from doran_jax.models.dense import Dense
+from doran_jax.models.matmul import contract, wide
+from doran_jax.models.rope import Rope, Rotation, rotate
+from doran_jax.models.settings import Architecture, Compute
+from doran_jax.models.stack import run_layer
+from doran_jax.trees import Tree
+
+
+@dataclass(frozen=True)
+class LlamaArchitecture(Architecture):
+    vocabulary: int
+    rope: Rope
+    tied: bool
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    windows: tuple[int | None, ...]
+    """For each layer, how many positions a token sees, if there is a limit."""
+
+
+class Context(NamedTuple):
+    """Where tokens stand and what they see. The keys are the tokens themselves, or the slots of a cache."""
+
+    positions: Int[Array, "rows tokens"]
+    key_positions: Int[Array, "rows keys"]
+    visible: Bool[Array, "rows tokens keys"]
+    slot: Int[Array, ""] | None = None
+    """The first cache slot that these tokens are written to."""
+
+    @classmethod
+    def of_trees(cls, positions: Int[Array, "rows tokens"], subtree_end: Int[Array, "rows tokens"]) -> "Context":
+        """In a prefix tree laid out depth first, token `q` sees its ancestors: those with `k <= q < subtree_end[k]`."""
+        index = jnp.arange(positions.shape[1])
+        return cls(positions, positions, (index <= index[:, None]) & (index[:, None] < subtree_end[:, None, :]))
+
+    def within(self, window: int | None) -> Bool[Array, "rows tokens keys"]:
+        if window is None:
+            return self.visible
+        return self.visible & (self.positions[:, :, None] - self.key_positions[:, None, :] < window)
+
+
+class RMSNorm(nn.Module):
+    epsilon: float
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * scale
+
+
+class Attention(nn.Module):
+    arch: LlamaArchitecture
+    compute: Compute
+
+    @nn.compact
+    def __call__(
+        self, x: Array, rotation: Rotation, visible: Array, cache: Cache | None, slot: Array | None
+    ) -> tuple[Array, Cache | None]:
+        arch, compute = self.arch, self.compute
+
+        def project(name: str, heads: int) -> Array:
+            y = Dense(heads * arch.head_size, arch.qkv_bias, compute.dtype, name=name)(x)
+            return y.reshape(*x.shape[:2], heads, arch.head_size)
+
+        q, k, v = project("q", arch.heads), project("k", arch.kv_heads), project("v", arch.kv_heads)
+        if arch.qk_norm:
+            q, k = RMSNorm(arch.norm_epsilon, name="q_norm")(q), RMSNorm(arch.norm_epsilon, name="k_norm")(k)
+        q, k, v = rotate(q, rotation), rotate(k, rotation).swapaxes(1, 2), v.swapaxes(1, 2)
+        if cache is not None and slot is not None:
+            cache = cache.write(k, v, slot)
+            k, v = cache.keys, cache.values
+            compute = dataclasses.replace(compute, dtype=k.dtype.name, attention="portable")
+        out = attend(q, k, v, visible, compute, causal=cache is None).reshape(*x.shape[:2], -1)
+        return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
+
+
+class MLP(nn.Module):
+    arch: LlamaArchitecture
+    compute: Compute
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        arch, dtype = self.arch, self.compute.dtype
+        gate = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="gate")(x)
+        up = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="up")(x)
+        return Dense(arch.width, arch.mlp_bias, dtype, name="down")(nn.silu(gate) * up)
+
+
+class Layer(nn.Module):
+    arch: LlamaArchitecture
+    compute: Compute
+
+    @nn.compact
+    def __call__(
+        self, x: Array, rotation: Rotation, visible: Array, cache: Cache | None, slot: Array | None
+    ) -> tuple[Array, Cache | None]:
+        normed = RMSNorm(self.arch.norm_epsilon, name="attention_norm")(x)
+        attended, cache = Attention(self.arch, self.compute, name="attention")(normed, rotation, visible, cache, slot)
+        x = x + attended
+        return x + MLP(self.arch, self.compute, name="mlp")(RMSNorm(self.arch.norm_epsilon, name="mlp_norm")(x)), cache
+
+
+class Llama(nn.Module):
+    arch: LlamaArchitecture
+    compute: Compute
+
+    def __call__(self, tokens: Int[Array, "rows tokens"]) -> Float[Array, "rows tokens vocabulary"]:
+        """Logits for ordinary sequences, one to a row."""
+        positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        hidden, _ = self.hidden(tokens, Context.of_trees(positions, jnp.full(tokens.shape, tokens.shape[1])))
+        return self.logits(self.variables["params"], hidden)
+
+    @nn.compact
+    def hidden(
+        self, tokens: Int[Array, "rows tokens"], context: Context, caches: list[Cache] | None = None
+    ) -> tuple[Float[Array, "rows tokens width"], list[Cache]]:
+        arch, dtype = self.arch, wide(self.compute.dtype)
+        table = nn.initializers.normal(0.02), (arch.vocabulary, arch.width)
+        x = jnp.asarray(self.param("embedding", *table))[tokens].astype(dtype)
+        if not arch.tied:
+            self.param("unembedding", *table)
+        rotation = arch.rope.rotation(context.positions, arch.head_size, dtype)
+        layer, written = Layer(arch, self.compute, parent=None), []
+        for index, window in enumerate(arch.windows):
+            cache = caches[index] if caches else None
+            x, cache = run_layer(self, index, layer, x, rotation, context.within(window), cache, context.slot)
+            written.append(cache)
+        return RMSNorm(arch.norm_epsilon, name="norm")(x), written
+
+    @nn.nowrap
+    def unembedding(self, params: Tree) -> Float[Array, "vocabulary width"]:
+        return params["embedding" if self.arch.tied else "unembedding"]
+
+    @nn.nowrap
+    def logits(self, params: Tree, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
+        return contract("...d,vd->...v", hidden, self.unembedding(params), self.compute.dtype)

@@ -1,0 +1,121 @@
+"""Causal language modelling."""
+
+import dataclasses
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxtyping import Array
+
+from doran_jax.config import Config
+from doran_jax.data import sources
+from doran_jax.data.corpus import Corpus
+from doran_jax.data.encoding import Encoder
+from doran_jax.data.packing import Rows
+from doran_jax.data.records import TEMPLATES, Record
+from doran_jax.errors import UserError, require
+from doran_jax.files import write_json
+from doran_jax.hub.pretrained import Pretrained
+from doran_jax.models.search import Decoding
+from doran_jax.tasks import language_evaluation
+from doran_jax.tasks.generation import Generator
+from doran_jax.tasks.packed_text import PackedText, entry_log_probs
+from doran_jax.tasks.task import Evaluation, Task
+from doran_jax.trees import Tree
+
+log = logging.getLogger(__name__)
+
+
+class LanguageTask(Task):
+    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
+        adapter = config.adapter.with_defaults(rank=32, dropout=0.05, heads=pretrained.arch.heads)
+        config = dataclasses.replace(
+            config.with_defaults(epochs=3),
+            adapter=adapter.with_defaults(alpha=2 * adapter.r),
+            optim=config.optim.with_defaults(learning_rate=3e-4, schedule="linear"),
+        )
+        super().__init__(pretrained, config, facts)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:  # type: ignore[override]
+        data = self.config.data
+        if self.stored_facts or data.template:
+            return self.stored_facts or {"template": data.template}
+        tasks = self._tasks(data.train, "train") if data.train else self._tasks(data.eval, "test")
+        return {"template": TEMPLATES[next(itertools.chain(*tasks.values())).shape]}
+
+    @property
+    def row_length(self) -> int:
+        return self.config.data.max_length
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        tokenizer, vocabulary = self.pretrained.source.tokenizer(), self.pretrained.arch.vocabulary
+        # An id past the table would be clamped silently, not refused.
+        require(len(tokenizer) <= vocabulary, f"The tokenizer has {len(tokenizer)} tokens; the model has {vocabulary}.")
+        return Encoder(tokenizer, self.facts["template"], self.config.data)
+
+    @functools.cached_property
+    def stop_tokens(self) -> list[int]:
+        """The token that training ends responses with, and the ones that the checkpoint stops at."""
+        listed = (self.pretrained.source.json("generation_config.json") or self.pretrained.config).get("eos_token_id")
+        listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        return list(dict.fromkeys([self.encoder.end_token, *listed]))
+
+    def training_data(self) -> PackedText:
+        records = itertools.chain(*self._tasks(self.config.data.train, "train").values())
+        corpus = Corpus(self.encoder.encode(records))
+        self._report_overlong(corpus.overlong, "training")
+        return PackedText(corpus, self.encoder.tokenizer)
+
+    def held_out_data(self) -> list[language_evaluation.Question] | None:
+        source, train = self.config.data.eval, self.config.data.train
+        if source == "auto":
+            source = train if train and sources.has_test_split(train) else None
+        if source is None:
+            return None
+        tasks = self._tasks(source, "test")
+        questions = language_evaluation.prepare(tasks, self.encoder, self.config.eval.limit, self.config.seed)
+        self._report_overlong(sum(question.encoded.overlong for question in questions), "evaluation")
+        return questions
+
+    @staticmethod
+    def loss(model: Any, params: Tree, rows: Rows, key: Array) -> Array:
+        return -(entry_log_probs(model, params, rows, {"dropout": key}) * rows.weights).sum()
+
+    def evaluate(self, params: Tree, held_out: list[language_evaluation.Question]) -> Evaluation:
+        generator = self.generator(params, self.config.eval.batch_size)
+        return language_evaluation.evaluate(generator, held_out, self.config.eval)
+
+    def generator(self, params: Tree, batch_size: int) -> Generator:
+        return Generator(self.model(), params, self.encoder.tokenizer, self.stop_tokens, batch_size)
+
+    def generate(self, params: Tree, prompts: Sequence[str], decoding: Decoding, batch_size: int, seed: int) -> list[str]:
+        """Answers prompts, each laid out in the run's template."""
+        ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.config.get("max_position_embeddings")
+        for number, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True), start=1):
+            require(prompt.strip(), f"Prompt {number} is empty.")
+            require(not limit or len(tokens) <= limit, f"Prompt {number} has {len(tokens)} tokens, over {limit}.")
+        return self.generator(params, batch_size).texts(ids, decoding, seed)
+
+    def export_extras(self, folder: Path) -> dict[str, Any]:
+        self.encoder.tokenizer.save_pretrained(folder)
+        generation = self.pretrained.source.json("generation_config.json") | {"eos_token_id": self.stop_tokens}
+        generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
+        write_json(folder / "generation_config.json", generation)
+        return {}
+
+    def _tasks(self, source: str | None, split: str) -> dict[str, Iterable[Record]]:
+        if source is None or source == "auto":
+            raise UserError("There is no data to read. Give --data.train, or --data to evaluate.")
+        return sources.text_tasks(source, split, dict(pair.split("=", 1) for pair in self.config.data.columns))
+
+    def _report_overlong(self, count: int, kind: str) -> None:
+        if count:
+            log.warning(
+                f"{count} {kind} rows exceed --data.max-length {self.config.data.max_length}: "
+                "prompts were shortened in the middle, and plain text was split. No response was cut."
+            )

@@ -1,0 +1,95 @@
+"""What the trainer asks of a task."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array
+
+from doran_jax.config import Config
+from doran_jax.hub.pretrained import Pretrained
+from doran_jax.models.settings import Compute
+from doran_jax.trees import Tree
+
+
+class Batch(NamedTuple):
+    """One optimizer step's data."""
+
+    rows: Tree
+    """Arrays with the rows on axis 0, as many as a whole number of micro-batches."""
+    weight: float
+    """What the summed loss is divided by: supervised tokens, or images."""
+    counts: dict[str, int]
+    """For metrics.jsonl."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    results: dict[str, Any]
+    predictions: list[dict[str, Any]]
+    summary: str
+
+
+class TrainingData(abc.ABC):
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def fingerprint(self) -> str: ...
+
+    @abc.abstractmethod
+    def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
+        """For each row length worth considering, the rows that each of these batches would take."""
+
+    @abc.abstractmethod
+    def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
+        """The examples at `indices`, for micro-batches of `rows` rows."""
+
+    @abc.abstractmethod
+    def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
+        """What `doran plan` shows."""
+
+
+class Task(abc.ABC):
+    config: Config
+    """With this task's defaults filled in."""
+
+    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
+        """`facts` are what `self.facts` gave when a stored run was trained."""
+        self.pretrained, self.config, self.stored_facts = pretrained, config, facts
+
+    def model(self, remat: bool = False) -> Any:
+        compute = Compute(self.config.dtype, remat, self.config.compute.attention)
+        return self.pretrained.family.model(self.pretrained.arch, compute)
+
+    @property
+    @abc.abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What was taken from the training data and is needed to use the run without it."""
+
+    @property
+    @abc.abstractmethod
+    def row_length(self) -> int:
+        """The longest row that any data could need."""
+
+    @abc.abstractmethod
+    def training_data(self) -> TrainingData: ...
+
+    @abc.abstractmethod
+    def held_out_data(self) -> Any | None:
+        """Reads and checks the evaluation data, so that a bad file is found before training."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def loss(model: Any, params: Tree, rows: Tree, key: Array) -> Array:
+        """Summed over one micro-batch, with dropout."""
+
+    @abc.abstractmethod
+    def evaluate(self, params: Tree, held_out: Any) -> Evaluation: ...
+
+    @abc.abstractmethod
+    def export_extras(self, folder: Path) -> dict[str, Any]:
+        """Writes what an exported model needs beside its weights, and returns additions to its config.json."""

@@ -1,0 +1,71 @@
+"""How a task's trees and batches lie on the devices, decided before anything is allocated."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from doran_jax.adapters import transform
+from doran_jax.data.order import batch_indices
+from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.training import microbatch, sharding
+from doran_jax.training.memory import MemoryModel, device_memory
+from doran_jax.training.optimizer import Rates, adamw
+from doran_jax.training.step import State
+from doran_jax.trees import Tree
+
+SAMPLED_EXAMPLES = 512
+
+
+class Layout:
+    def __init__(self, task: Task, devices: int | None = None) -> None:
+        """For the devices present, or for a given number of them."""
+        self.task, config = task, task.config
+        self.base = task.pretrained.shapes(config.dtype)
+        self.capacity = device_memory(config.compute)
+        share = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.base)) / self.capacity
+        self.mesh = sharding.choose_mesh(config.mesh, devices or jax.device_count(), task.pretrained.arch, share)
+
+    @functools.cached_property
+    def devices(self) -> jax.sharding.Mesh:
+        return sharding.on_devices(self.mesh)
+
+    @functools.cached_property
+    def state(self) -> State:
+        """The shapes of the adapter and the optimizer."""
+        return jax.eval_shape(self._new_state, self.base)
+
+    @functools.cached_property
+    def memory(self) -> MemoryModel:
+        task = self.task
+        return MemoryModel.of(task.pretrained.arch, task.config.dtype, self.mesh, self.base, self.state.adapter)
+
+    def placed(self, shapes: Tree) -> Tree:
+        """Shapes with their shardings, as a checkpoint is restored into."""
+        layouts = sharding.shardings(shapes, self.devices)
+        return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, layouts)
+
+    def load_base(self) -> Tree:
+        return self.task.pretrained.load(self.task.config.dtype, sharding.shardings(self.base, self.devices))
+
+    def initial_state(self, base: Tree) -> State:
+        # Not jitted as a whole: each kind of kernel then compiles once, and only one is in flight.
+        return jax.device_put(self._new_state(base), sharding.shardings(self.state, self.devices))
+
+    def sample_batches(self, data: TrainingData) -> Sequence[np.ndarray]:
+        """The same for every seed, so that runs which differ only in their seed share a compiled step."""
+        size = self.task.config.batch_size
+        steps = range(1, min(max(SAMPLED_EXAMPLES // size, 2), 16) + 1)
+        return [batch_indices(len(data), size, 0, step) for step in steps]
+
+    def micro_batch(self, data: TrainingData | None) -> microbatch.MicroBatch:
+        """Without data, for a batch of the longest rows allowed."""
+        config = self.task.config
+        counts = data.row_counts(self.sample_batches(data)) if data else {self.task.row_length: [config.batch_size]}
+        return microbatch.choose(counts, self.memory, self.capacity, config.compute)
+
+    def _new_state(self, base: Tree) -> State:
+        config = self.task.config
+        adapter = transform.init(jax.random.key(config.seed), base, config.adapter)
+        return State(adapter, adamw(Rates()).init(adapter))

@@ -1,0 +1,95 @@
+"""The training loop."""
+
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from doran_jax.data.order import batch_indices
+from doran_jax.errors import UserError
+from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.training import cluster
+from doran_jax.training.checkpoints import Saver
+from doran_jax.training.folder import RunFolder
+from doran_jax.training.metrics import Metrics
+from doran_jax.training.microbatch import MicroBatch
+from doran_jax.training.optimizer import rates_at
+from doran_jax.training.step import MicroBatches, Recipe, State, train_step
+from doran_jax.trees import Tree
+
+log = logging.getLogger(__name__)
+
+
+class DivergedError(UserError):
+    """The loss or its gradient stopped being finite."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    task: Task
+    data: TrainingData
+    micro: MicroBatch
+    folder: RunFolder
+    steps: int
+
+    def run(self, base: Tree, state: State, done: int) -> State:
+        """Takes the steps after `done`. On SIGTERM or Ctrl-C it saves, then exits with the signal's usual status."""
+        config = self.task.config
+        recipe = Recipe(self.task.model(self.micro.remat), self.task.loss, config.adapter)
+        with contextlib.ExitStack() as stack:
+            stop_signal = stack.enter_context(cluster.stop_requests())
+            saver = stack.enter_context(Saver(self.folder.checkpoints))
+            metrics = stack.enter_context(Metrics(self.folder, done, self.steps)) if cluster.is_leader() else None
+            profiler = stack.enter_context(contextlib.ExitStack())
+            clock = time.perf_counter()
+            for step, batch, counts in self._batches(done + 1):
+                if config.profile and step == done + 3:
+                    profiler.enter_context(jax.profiler.trace(os.fspath(self.folder.tensorboard)))
+                rates, seeds = rates_at(step, self.steps, config.optim), np.uint32([config.seed % 2**32, step])
+                state, measured = train_step(recipe, base, state, batch.on_devices(), rates, seeds)
+                values = {name: float(value) for name, value in measured.items()}
+                if not all(map(math.isfinite, values.values())):
+                    raise DivergedError(
+                        f"Step {step} is not finite ({values}), so training stopped. Earlier checkpoints are kept. "
+                        "Try a lower --optim.learning-rate."
+                    )
+                seconds, clock = time.perf_counter() - clock, time.perf_counter()
+                if metrics is not None:
+                    row = {"step": step, **values, "learning_rate": rates.learning_rate, "seconds": seconds, **counts}
+                    metrics.report(row, logged=step % config.log_every == 0 or step == self.steps)
+                if step == done + 5:
+                    profiler.close()
+                stopping = stop_signal()
+                if stopping or step % config.checkpoint_every == 0 or step == self.steps:
+                    if metrics is not None:
+                        metrics.persist()
+                    saver.save(step, state)
+                if stopping:
+                    stack.close()
+                    log.info(f"Stopped and saved at step {step}. The same command resumes.")
+                    raise SystemExit(128 + stopping)
+        return state
+
+    def _batches(self, first: int) -> Iterator[tuple[int, MicroBatches, dict[str, int]]]:
+        """Prepares each batch while the one before it trains."""
+        config, rows = self.task.config, self.micro.total_rows
+
+        def prepare(step: int) -> tuple[int, MicroBatches, dict[str, int]]:
+            indices = batch_indices(len(self.data), config.batch_size, config.seed, step)
+            batch = self.data.batch(indices, step, rows, self.micro.length)
+            return step, MicroBatches.of(batch, rows, min(config.batch_size, len(self.data))), batch.counts
+
+        with ThreadPoolExecutor(1) as worker:
+            upcoming = worker.submit(prepare, first)
+            for step in range(first, self.steps + 1):
+                ready = upcoming.result()
+                if step < self.steps:
+                    upcoming = worker.submit(prepare, step + 1)
+                yield ready

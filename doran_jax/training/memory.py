@@ -1,0 +1,62 @@
+"""An estimate of a device's peak memory in training, from shapes alone."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.sharding import AbstractMesh
+
+from doran_jax.adapters.masking import trainable
+from doran_jax.config import ComputeConfig
+from doran_jax.models.attention import block_edges
+from doran_jax.models.likelihood import CHUNK
+from doran_jax.models.settings import Architecture
+from doran_jax.training.sharding import bytes_per_device
+from doran_jax.trees import Tree
+
+GIB = 2**30
+RUNTIME_BYTES = GIB
+"""The runtime, the compiled program and the allocator's slack."""
+
+
+def device_memory(config: ComputeConfig) -> int:
+    if config.device_memory:
+        return int(config.device_memory * GIB)
+    statistics = jax.local_devices()[0].memory_stats()
+    return statistics["bytes_limit"] if statistics else psutil.virtual_memory().total // jax.local_device_count()
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    arch: Architecture
+    dtype: str
+    mesh: AbstractMesh
+    fixed: dict[str, int]
+
+    @classmethod
+    def of(cls, arch: Architecture, dtype: str, mesh: AbstractMesh, base: Tree, adapter: Tree) -> "MemoryModel":
+        trained = bytes_per_device(trainable(adapter), mesh)
+        fixed = {
+            "weights": bytes_per_device(base, mesh),
+            "adapter": bytes_per_device(adapter, mesh),
+            "optimizer": 2 * trained,
+            # The running sum, one micro-batch's part of it, and the factors that both are gradients of.
+            "gradients": 3 * trained,
+            "runtime": RUNTIME_BYTES,
+        }
+        return cls(arch, dtype, mesh, fixed)
+
+    def estimate(self, rows: int, length: int, remat: bool) -> dict[str, int]:
+        """Bytes by purpose, for `rows` rows on each device."""
+        arch, operand, tensor = self.arch, jnp.dtype(self.dtype).itemsize, self.mesh.shape["tensor"]
+        keys_seen = sum((stop - start) * stop for start, stop in block_edges(length)) / length
+        scores = arch.heads * keys_seen / tensor
+        projections = (arch.heads + arch.kv_heads) * arch.head_size
+        # Bytes per token: what a layer keeps for the backward pass, and what it needs only while it runs.
+        kept = 12 * arch.width + (12 * arch.mlp_width + (4 + operand) * projections) / tensor + operand * scores
+        passing = 8 * arch.mlp_width / tensor + 8 * scores
+        layers = arch.depth * 4 * arch.width + kept if remat else arch.depth * kept
+        mask = 4 * length * arch.heads / arch.kv_heads
+        logits = (8 + operand) * min(CHUNK, length) * getattr(arch, "vocabulary", 0)
+        return self.fixed | {"activations": int(rows * (length * (layers + passing + mask) + logits))}

@@ -1,0 +1,67 @@
+"""Chooses the micro-batch's shape, and whether to rematerialise: the fastest that fits."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+
+from doran_jax.config import ComputeConfig
+from doran_jax.errors import require
+from doran_jax.mesh import ROW_AXES
+from doran_jax.training.memory import GIB, MemoryModel
+
+USABLE_SHARE = 0.9
+REMAT_COST = 1.5
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: int
+    """On each device."""
+    length: int
+    remat: bool
+    shards: int
+    """Devices that take different rows."""
+
+    @property
+    def total_rows(self) -> int:
+        return self.rows * self.shards
+
+
+def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int, config: ComputeConfig) -> MicroBatch:
+    """`row_counts` gives, for each row length, the rows that some sample steps need.
+
+    If nothing fits, the result is the smallest option; `require_fit` then explains.
+    """
+    shards = math.prod(memory.mesh.shape[axis] for axis in ROW_AXES)
+    # A micro-batch costs one read of the weights, here counted in tokens. Past the limit a CPU runs out of cache.
+    overhead, token_limit = (64, 1024) if jax.default_backend() == "cpu" else (512, 16384)
+    options = [
+        MicroBatch(rows, length, remat, shards)
+        for length, counts in row_counts.items()
+        for rows in ([config.rows] if config.rows else range(1, math.ceil(max(counts) / shards) + 1))
+        for remat in ([False, True] if config.remat is None else [config.remat])
+        if config.rows or rows == 1 or rows * length <= token_limit
+    ]
+
+    def time(option: MicroBatch) -> float:
+        passes = sum(math.ceil(count / option.total_rows) for count in row_counts[option.length])
+        attention = option.length / (4 * memory.arch.width)
+        return passes * (option.rows * option.length * (1 + attention) + overhead) * (REMAT_COST if option.remat else 1)
+
+    fitting = [option for option in options if peak_bytes(option, memory) <= USABLE_SHARE * capacity]
+    return min(fitting, key=time) if fitting else min(options, key=lambda option: peak_bytes(option, memory))
+
+
+def peak_bytes(option: MicroBatch, memory: MemoryModel) -> int:
+    return sum(memory.estimate(option.rows, option.length, option.remat).values())
+
+
+def require_fit(option: MicroBatch, memory: MemoryModel, capacity: int) -> None:
+    needed = peak_bytes(option, memory)
+    require(
+        needed <= capacity,
+        f"Training needs about {needed / GIB:.1f} GiB on each device, which has {capacity / GIB:.1f}. "
+        "`doran plan` shows where it goes. Use more devices (--mesh.fsdp) or a lower --data.max-length, "
+        "or overrule the estimate with --compute.device-memory.",
+    )

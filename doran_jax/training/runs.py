@@ -1,0 +1,109 @@
+"""Opening a stored run, or any model with or without a PEFT adapter, for use."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from doran_jax.adapters import low_rank, transform
+from doran_jax.config import AdapterConfig, Config
+from doran_jax.errors import UserError, require
+from doran_jax.hub import peft
+from doran_jax.models.search import Decoding
+from doran_jax.tasks.language import LanguageTask
+from doran_jax.tasks.registry import make_task
+from doran_jax.tasks.task import Evaluation, Task
+from doran_jax.training import checkpoints, sharding
+from doran_jax.training.folder import RunFolder, differences, model_identity
+from doran_jax.training.layout import Layout
+from doran_jax.trees import Tree, by_path
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """A model and its adapter. The base weights are read when first needed."""
+
+    def __init__(self, layout: Layout, adapter: Tree | None, adapter_config: AdapterConfig) -> None:
+        self.layout, self.task, self.adapter, self.adapter_config = layout, layout.task, adapter, adapter_config
+        self.model = self.task.model()
+
+    @functools.cached_property
+    def params(self) -> Tree:
+        """Merged, for `run.model.apply({"params": run.params}, ...)`."""
+        with jax.set_mesh(self.layout.devices):
+            base = self.layout.load_base()
+            return base if self.adapter is None else merge_in_place(base, self.adapter, self.adapter_config)
+
+    def evaluate(self) -> Evaluation:
+        held_out = self.task.held_out_data()
+        require(held_out is not None, "There is no evaluation data. Give --data.")
+        with jax.set_mesh(self.layout.devices):
+            return self.task.evaluate(self.params, held_out)
+
+    def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[str]:
+        """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
+        if not isinstance(self.task, LanguageTask):
+            raise UserError("This is not a language model. Use `doran predict`.")
+        require(prompts and not isinstance(prompts, str), "Give a list of one or more prompts.")
+        require(batch_size > 0, "--batch-size must be above 0.")
+        settings = Decoding(**decoding)
+        with jax.set_mesh(self.layout.devices):
+            return self.task.generate(self.params, prompts, settings, batch_size, seed)
+
+
+def load_run(path: str, model: str | None = None, dtype: str | None = None) -> Run:
+    """Opens a run folder at its latest checkpoint. `model` says where the base model is, if it has moved."""
+    changes = {name: value for name, value in {"model": model, "dtype": dtype}.items() if value}
+    return open_run(path, lambda config: dataclasses.replace(config, **changes))  # type: ignore[arg-type]
+
+
+def open_run(path: str, adjust: Callable[[Config], Config]) -> Run:
+    folder = RunFolder(path)
+    record, step = folder.read_record(), checkpoints.latest_step(folder.checkpoints)
+    require(step, f"{path} has no checkpoint yet.")
+    if step < record["steps"]:
+        log.warning(f"{path} is unfinished: using step {step} of {record['steps']}.")
+    # The devices that trained a run need not be the ones here.
+    stored = {key: value for key, value in record["config"].items() if key not in ("mesh", "compute", "cluster")}
+    config = adjust(Config.from_dict(stored))
+    if config.model != stored["model"]:
+        config = dataclasses.replace(config, revision=None)
+    task = make_task(config, record["facts"])
+    changed = "\n".join(differences({"model": record["model"]}, {"model": model_identity(task)}))
+    require(not changed, f"{config.model} is not the model that {path} was trained on:\n{changed}")
+    layout = Layout(task)
+    adapter = checkpoints.load_adapter(folder.checkpoints, step, layout.placed(layout.state.adapter))
+    return Run(layout, adapter, task.config.adapter)
+
+
+def open_model(config: Config, peft_adapter: str | None) -> Run:
+    task = make_task(config)
+    layout = Layout(task)
+    if peft_adapter is None:
+        return Run(layout, None, config.adapter)
+    return Run(layout, *_from_peft(task, peft_adapter))
+
+
+def _from_peft(task: Task, name: str) -> tuple[Tree, AdapterConfig]:
+    factors, config = peft.read_adapter(name, task.pretrained)
+    kernels = {
+        module: low_rank.from_factors(task.pretrained.read(f"{module}/kernel", task.config.dtype), *leaves)
+        for module, leaves in factors.items()
+    }
+    return jax.device_get({"kernels": kernels}), config
+
+
+def merge_in_place(base: Tree, adapter: Tree, config: AdapterConfig) -> Tree:
+    """`merge(attach(...))` that frees each kernel of `base` as it goes, so there is never a second copy."""
+    for path, change in transform.emit(by_path(base), adapter, config).items():
+        old = by_path(base).get(path)
+        base = transform.merge(transform.overlay(base, {path: change}))
+        if old is not None:
+            new = jax.device_put(by_path(base)[path], sharding.shardings({path: old}, old.sharding.mesh)[path])
+            base = transform.overlay(base, {path: new.block_until_ready()})
+            old.delete()
+    return base

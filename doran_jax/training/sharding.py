@@ -1,0 +1,74 @@
+"""The (data, fsdp, tensor) mesh, and the one table that says where each weight lives."""
+
+import math
+import re
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from doran_jax.config import MeshConfig
+from doran_jax.errors import require
+from doran_jax.mesh import AXES, axis_size
+from doran_jax.models.settings import Architecture
+from doran_jax.trees import Tree, by_path, map_by_path
+
+RULES = (
+    (r"/(q|k|v|gate|up)/kernel$", P("fsdp", "tensor")),
+    (r"/(o|down)/kernel$", P("tensor", "fsdp")),
+    # By width, because many vocabularies divide by nothing.
+    (r"(^|/)(un)?embedding$", P(None, ("fsdp", "tensor"))),
+    (r"", P()),
+)
+"""The first match wins. Adapters are small and replicated; a fully trained weight follows its path."""
+
+REPLICATED_SHARE = 0.25
+"""Weights are sharded by default once they would take more than this share of one device's memory."""
+
+
+def spec(path: str) -> P:
+    return next(spec for pattern, spec in RULES if re.search(pattern, path))
+
+
+def shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
+    return map_by_path(lambda path, _: NamedSharding(mesh, spec(path)), tree)
+
+
+def constrain(tree: Tree) -> Tree:
+    """Inside `jit`: lays a result out by the table."""
+    if axis_size(*AXES) == 1:
+        return tree
+    return map_by_path(lambda path, leaf: jax.lax.with_sharding_constraint(leaf, spec(path)), tree)
+
+
+def bytes_per_device(tree: Tree, mesh: Mesh | AbstractMesh) -> int:
+    return sum(
+        math.prod(NamedSharding(mesh, spec(path)).shard_shape(leaf.shape)) * leaf.dtype.itemsize
+        for path, leaf in by_path(tree).items()
+    )
+
+
+def choose_mesh(config: MeshConfig, devices: int, arch: Architecture, memory_share: float) -> AbstractMesh:
+    """Fills in unset axes. `memory_share` is the part of one device's memory that unsharded weights would take."""
+    tensor, given = config.tensor or 1, math.prod(size or 1 for size in (config.data, config.fsdp, config.tensor))
+    require(devices % given == 0, f"The --mesh flags multiply to {given}, which does not divide {devices} devices.")
+    left = devices // given
+    if config.data and config.fsdp and not config.tensor:
+        tensor, left = left, 1
+    if config.data or config.fsdp:
+        data, fsdp = config.data or left, config.fsdp or left
+    else:
+        fsdp = math.gcd(left, arch.width // tensor) if memory_share / tensor > REPLICATED_SHARE else 1
+        data = left // fsdp
+    require(data * fsdp * tensor == devices, f"A {data}x{fsdp}x{tensor} mesh does not cover the {devices} devices.")
+    for name, size in (("key-value heads", arch.kv_heads), ("MLP units", arch.mlp_width)):
+        require(size % tensor == 0, f"--mesh.tensor {tensor} does not divide the model's {size} {name}.")
+    require(
+        arch.width % (fsdp * tensor) == 0,
+        f"--mesh.fsdp {fsdp} times --mesh.tensor {tensor} does not divide the model's width, {arch.width}.",
+    )
+    return AbstractMesh((data, fsdp, tensor), AXES, (AxisType.Auto,) * 3)
+
+
+def on_devices(mesh: AbstractMesh) -> Mesh:
+    return jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)

@@ -1,0 +1,100 @@
+"""`doran train`: starts or resumes a run, then evaluates it."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from doran_jax.adapters.masking import count_trainable
+from doran_jax.config import Config
+from doran_jax.data.order import steps_per_epoch
+from doran_jax.errors import require
+from doran_jax.files import read_json
+from doran_jax.tasks.registry import make_task
+from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.training import checkpoints, cluster, lock
+from doran_jax.training.folder import RunFolder, differences, model_identity
+from doran_jax.training.layout import Layout
+from doran_jax.training.loop import Loop
+from doran_jax.training.microbatch import MicroBatch, require_fit
+from doran_jax.training.runs import merge_in_place
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config) -> dict[str, Any] | None:
+    """Returns the contents of results.json, or None if there is no evaluation data."""
+    require(config.model and config.data.train, "Give --model and --data.train, or a --config file that sets them.")
+    cluster.start(config.cluster)
+    config = config.with_defaults(workdir=f"runs/{Path(str(config.model)).name}-{config.adapter.method}")
+    folder = RunFolder(str(config.workdir))
+    with contextlib.ExitStack() as stack:
+        with cluster.together():
+            stored = folder.stored_record()
+            if stored and stored["config"]["model"] == config.model:
+                config = config.with_defaults(revision=stored["config"]["revision"])  # The hub's branch may have moved.
+            task = make_task(config)
+            layout = Layout(task)
+            log.info(f"{count_trainable(layout.state.adapter):,} trainable parameters on {jax.device_count()} device(s).")
+            if cluster.is_leader():
+                stack.enter_context(lock.exclusive(folder.path))
+            data, held_out = task.training_data(), task.held_out_data()
+            loop, done = _begin(layout, data, folder)
+
+        if done == loop.steps and (held_out is None or cluster.largest(folder.results.exists())):
+            log.info(f"{folder.path} is finished, and is left as it is. `doran eval --run` evaluates it again.")
+            return read_json(folder.results) if folder.results.exists() else None
+
+        stack.enter_context(jax.set_mesh(layout.devices))
+        base = layout.load_base()
+        if done:
+            log.info(f"Resuming after step {done}.")
+            state = checkpoints.load_state(folder.checkpoints, done, layout.placed(layout.state))
+        else:
+            state = layout.initial_state(base)
+            if held_out is not None and config.eval.before:
+                log.info(f"Before training: {task.evaluate(base, held_out).summary}")
+        if done < loop.steps:
+            state = loop.run(base, state, done)
+        if held_out is None:
+            log.info(f"Saved to {folder.path}. There is no --data.eval, so nothing was evaluated.")
+            return None
+        evaluation = task.evaluate(merge_in_place(base, state.adapter, task.config.adapter), held_out)
+        if cluster.is_leader():
+            folder.write_evaluation(evaluation, task.config)
+        log.info(f"After training: {evaluation.summary}\nSaved to {folder.path}.")
+        return evaluation.results
+
+
+def total_steps(task: Task, data: TrainingData) -> int:
+    config = task.config
+    return config.steps or math.ceil((config.epochs or 1) * steps_per_epoch(len(data), config.batch_size))
+
+
+def _begin(layout: Layout, data: TrainingData, folder: RunFolder) -> tuple[Loop, int]:
+    """Checks this run against the one in the folder, records it, and returns it with the steps already taken."""
+    task, micro = layout.task, layout.micro_batch(data)
+    require_fit(micro, layout.memory, layout.capacity)
+    record = {
+        "config": dataclasses.asdict(task.config),
+        "steps": total_steps(task, data),
+        "facts": task.facts,
+        "model": model_identity(task),
+        "data": {"examples": len(data), "contents": data.fingerprint()},
+    }
+    stored, done = folder.stored_record(), checkpoints.latest_step(folder.checkpoints)
+    if stored and done:
+        changed = "\n".join(differences(stored, record))
+        require(not changed, f"{folder.path} holds a different run:\n{changed}\nChoose another --workdir.")
+        # Dropout's masks follow the micro-batches, so these are kept unless the devices or the overrides changed.
+        same_overrides = Config.from_dict(stored["config"]).compute == task.config.compute
+        if same_overrides and stored["micro_batch"]["shards"] == micro.shards:
+            micro = MicroBatch(**stored["micro_batch"])
+    loop = Loop(task, data, micro, folder, total_steps(task, data))
+    if cluster.is_leader() and done < loop.steps:
+        folder.write_record(record | {"micro_batch": dataclasses.asdict(micro)})
+    return loop, done

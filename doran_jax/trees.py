@@ -1,0 +1,24 @@
+"""Parameter trees keyed by path, such as `layers_0/attention/q/kernel`."""
+
+from typing import Any
+
+import jax
+
+Tree = Any
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def by_path(tree: Tree) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def map_by_path(function: Any, tree: Tree, *others: Tree) -> Tree:
+    """`jax.tree.map` whose function also gets each leaf's path, as its first argument."""
+    return jax.tree.map_with_path(lambda path, *leaves: function(path_name(path), *leaves), tree, *others)
+
+
+def parent(path: str) -> str:
+    return path.rpartition("/")[0]
