@@ -3,7 +3,7 @@
 from typing import Any
 
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 
 @struct.dataclass
@@ -14,4 +14,6 @@ class LowRankKernel:
     a: Float[Array, "inputs rank"]
     b: Float[Array, "rank outputs"]
     gain: Float[Array, " outputs"] | None = None
+    seed: UInt32[Array, "2"] | None = None
+    """Of the dropout mask. Without one, nothing is dropped."""
     dropout: float = struct.field(pytree_node=False, default=0.0)

@@ -65,7 +65,7 @@ def _emit_kernel(w: Array, leaves: Tree, trunk: Tree, config: AdapterConfig) -> 
     b = b * config.scale
     matrix = jax.lax.stop_gradient(w).reshape(len(a), b.shape[1])
     gain = magnitude.gain(matrix, a, b, leaves, config) if "m" in leaves else None
-    return LowRankKernel(None, a, b, gain, config.dropout or 0.0)
+    return LowRankKernel(None, a, b, gain, dropout=config.dropout or 0.0)
 
 
 def from_factors(w: Array, a: Array, b: Array, m: Array | None) -> Tree:

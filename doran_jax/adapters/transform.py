@@ -1,5 +1,6 @@
 """The parameter transform: a frozen `base` tree and a trainable `adapter` tree give a model's parameters."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,10 +25,13 @@ def init(key: Array, base: Tree, config: AdapterConfig) -> Tree:
     return METHODS[config.method].init(key, by_path(meta.unbox(base)), config)
 
 
-def attach(base: Tree, adapter: Tree, config: AdapterConfig) -> Tree:
-    """Returns `base` with each target kernel replaced by a `LowRankKernel`. No gradient reaches those kernels."""
+def attach(base: Tree, adapter: Tree, config: AdapterConfig, dropout_key: Array | None = None) -> Tree:
+    """Returns `base` with each target kernel replaced by a `LowRankKernel`. No gradient reaches those kernels.
+
+    Dropout needs a key, and acts only in this project's models: `merge` ignores it.
+    """
     base = meta.unbox(base)
-    return overlay(base, emit(by_path(base), adapter, config))
+    return overlay(base, emit(by_path(base), adapter, config), dropout_key)
 
 
 def merge(params: Tree) -> Tree:
@@ -50,16 +54,20 @@ def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, An
         raise UserError(f"The adapter does not fit this base model and method: {missing} is missing.") from None
 
 
-def overlay(base: Tree, changes: Mapping[str, Any]) -> Tree:
+def overlay(base: Tree, changes: Mapping[str, Any], dropout_key: Array | None = None) -> Tree:
     """The second half of `attach`: puts what `emit` made at its paths."""
-    for path, change in changes.items():
+    seeds = None if dropout_key is None else jax.random.bits(dropout_key, (len(changes), 2), "uint32")
+    for index, (path, change) in enumerate(sorted(changes.items())):
+        if seeds is not None and isinstance(change, LowRankKernel) and change.dropout:
+            change = dataclasses.replace(change, seed=seeds[index])
         base = _with_change(base, path.split("/"), change)
     return base
 
 
 def _with_change(node: Any, path: list[str], change: Any) -> Any:
     if not path:
-        return change.replace(w=jax.lax.stop_gradient(node)) if isinstance(change, LowRankKernel) else change  # type: ignore[attr-defined]
+        wraps = isinstance(change, LowRankKernel)
+        return dataclasses.replace(change, w=jax.lax.stop_gradient(node)) if wraps else change
     key = next((key for key in node if str(key) == path[0]), path[0])  # NNX numbers its lists with ints.
     return {**node, key: _with_change(node.get(key), path[1:], change)}
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
 
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_json
@@ -40,7 +41,11 @@ class Source:
         with _hub_errors(self.name):
             return Path(
                 huggingface_hub.snapshot_download(
-                    self.name, revision=self.commit, allow_patterns=list(patterns), ignore_patterns="*/*"
+                    self.name,
+                    revision=self.commit,
+                    allow_patterns=list(patterns),
+                    ignore_patterns="*/*",
+                    tqdm_class=_ShownIfSlow,
                 )
             )
 
@@ -56,6 +61,13 @@ class Source:
         names = ("tokenizer.json", "tokenizer.model", "vocab.json")
         require(any((folder / name).exists() for name in names), f"{self.name} has no tokenizer.json.")
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+class _ShownIfSlow(tqdm):
+    """Files that are already cached get no progress bar."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
 
 
 @contextlib.contextmanager

@@ -1,12 +1,16 @@
 """Attention under an arbitrary mask, behind one function."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
+from doran_jax.mesh import AXES, ROW_AXES, axis_size
+from doran_jax.models import kernels
 from doran_jax.models.matmul import contract, sum_over_tokens
 from doran_jax.models.settings import Compute
 
@@ -25,15 +29,29 @@ def attend(
 
     `causal` promises that the queries are the last keys and see nothing later, so those scores are never computed.
     """
+    function = {"portable": portable, "cudnn": kernels.cudnn, "splash": kernels.splash}[compute.attention]
+    return by_row_and_head(functools.partial(function, dtype=compute.dtype, causal=causal))(q, k, v, visible)
+
+
+def by_row_and_head(function: Callable[..., Array]) -> Callable[..., Array]:
+    """On a mesh, each device attends for its own rows and heads, with no communication."""
+    if axis_size(*AXES) == 1:
+        return function
+    queries, keys = P(ROW_AXES, None, "tensor"), P(ROW_AXES, "tensor")
+    return jax.shard_map(function, in_specs=(queries, keys, keys, P(ROW_AXES)), out_specs=queries, check_vma=False)
+
+
+def portable(q: Array, k: Array, v: Array, visible: Array | None, dtype: str, causal: bool) -> Array:
     rows, queries, heads, size = q.shape
     kv_heads, keys = k.shape[1:3]
     group = heads // kv_heads
     # The heads that share a key head become extra queries of it, which makes fewer and larger products.
-    q = (q * size**-0.5).reshape(rows, queries, kv_heads, group, size).swapaxes(1, 2).reshape(rows, kv_heads, -1, size)
+    q = (q * size**-0.5).reshape(rows, queries, kv_heads, group, size).swapaxes(1, 2)
+    q, k, v = (x.reshape(rows * kv_heads, -1, size) for x in (q, k, v))
     bias = None if visible is None else jnp.repeat(jnp.where(visible, 0, HIDDEN_SCORE), group, axis=1)[:, None]
     edges = block_edges(queries) if causal else [(0, queries)]
     blocks = tuple((start * group, stop * group, keys - queries + stop) for start, stop in edges)
-    out = _blockwise(q, k, v, bias, blocks, compute.dtype)
+    out = _blockwise(q, k, v, bias, blocks, dtype)
     return out.reshape(rows, kv_heads, queries, group, size).swapaxes(1, 2).reshape(rows, queries, heads, size)
 
 
@@ -57,14 +75,16 @@ def _forward(q: Array, k: Array, v: Array, bias: Array | None, blocks: Blocks, d
     q, k, v = (x.astype(dtype) for x in (q, k, v))
     outs, weights, totals = [], [], []
     for start, stop, keys in blocks:
-        scores = contract("rhqd,rhkd->rhqk", q[:, :, start:stop], k[:, :, :keys], dtype)
-        scores = scores if bias is None else scores + bias[:, :, start:stop, :keys]
+        scores = contract("hqd,hkd->hqk", q[:, start:stop], k[:, :keys], dtype)
+        if bias is not None:
+            by_row = scores.reshape(len(bias), -1, stop - start, keys) + bias[:, :, start:stop, :keys]
+            scores = by_row.reshape(scores.shape)
         exponentials = jnp.exp(scores - scores.max(-1, keepdims=True))
         weights.append(exponentials.astype(dtype))
         totals.append(exponentials.sum(-1, keepdims=True))
-        outs.append(contract("rhqk,rhkd->rhqd", weights[-1], v[:, :, :keys], dtype) / totals[-1])
-    out = jnp.concatenate(outs, axis=2)
-    return out, (q, k, v, out, weights, jnp.concatenate(totals, axis=2))
+        outs.append(contract("hqk,hkd->hqd", weights[-1], v[:, :keys], dtype) / totals[-1])
+    out = jnp.concatenate(outs, axis=1)
+    return out, (q, k, v, out, weights, jnp.concatenate(totals, axis=1))
 
 
 def _backward(blocks: Blocks, dtype: str, saved: Any, g: Array) -> tuple[Array, Array, Array, None]:
@@ -74,12 +94,12 @@ def _backward(blocks: Blocks, dtype: str, saved: Any, g: Array) -> tuple[Array, 
     mean = (g * out).sum(-1, keepdims=True)
     dq, dk, dv = [], jnp.zeros(k.shape, g.dtype), jnp.zeros(v.shape, g.dtype)
     for (start, stop, keys), weight in zip(blocks, weights, strict=True):
-        g_block, unseen = g[:, :, start:stop], ((0, 0), (0, 0), (0, k.shape[2] - keys), (0, 0))
-        d_scores = weight * (contract("rhqd,rhkd->rhqk", g_block, v[:, :, :keys], dtype) - mean[:, :, start:stop])
-        dq.append(contract("rhqk,rhkd->rhqd", d_scores, k[:, :, :keys], dtype))
-        dk += jnp.pad(sum_over_tokens(d_scores, q[:, :, start:stop], dtype), unseen)
+        g_block, unseen = g[:, start:stop], ((0, 0), (0, k.shape[1] - keys), (0, 0))
+        d_scores = weight * (contract("hqd,hkd->hqk", g_block, v[:, :keys], dtype) - mean[:, start:stop])
+        dq.append(contract("hqk,hkd->hqd", d_scores, k[:, :keys], dtype))
+        dk += jnp.pad(sum_over_tokens(d_scores, q[:, start:stop], dtype), unseen)
         dv += jnp.pad(sum_over_tokens(weight, g_block, dtype), unseen)
-    return jnp.concatenate(dq, axis=2), dk, dv, None
+    return jnp.concatenate(dq, axis=1), dk, dv, None
 
 
 _blockwise.defvjp(_forward, _backward)

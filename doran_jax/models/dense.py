@@ -1,7 +1,6 @@
 """The project's one linear layer."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -10,10 +9,7 @@ from doran_jax.structs import LowRankKernel
 
 
 class Dense(nn.Module):
-    """`x @ kernel + bias`, or for a `LowRankKernel`, `(x @ w + (dropout(x) @ a) @ b) * gain + bias`.
-
-    Dropout is on when `apply` is given a `dropout` key.
-    """
+    """`x @ kernel + bias`, or for a `LowRankKernel`, `(x @ w + (dropout(x) @ a) @ b) * gain + bias`."""
 
     features: int
     use_bias: bool
@@ -23,8 +19,7 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         if isinstance(kernel, LowRankKernel):
-            dropping = kernel.dropout > 0 and self.has_rng("dropout")
-            kept = dropout(self.make_rng("dropout"), x, kernel.dropout) if dropping else x
+            kept = x if kernel.seed is None else dropout(x, kernel.dropout, kernel.seed)
             y = matmul(x, kernel.w, self.dtype) + matmul(matmul(kept, kernel.a, self.dtype), kernel.b, self.dtype)
             y = y if kernel.gain is None else y * kernel.gain
         else:
@@ -32,9 +27,9 @@ class Dense(nn.Module):
         return y + self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else y
 
 
-def dropout(key: Array, x: Array, rate: float) -> Array:
-    """Draws the mask from a keyed integer hash of each index, which fuses into its neighbours as Threefry does not."""
-    first, second = jax.random.key_data(key)[-2:]
+def dropout(x: Array, rate: float, seed: Array) -> Array:
+    """Draws the mask from a seeded integer hash of each index, which fuses into its neighbours as Threefry does not."""
+    first, second = seed
     bits = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape) + first
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B) + second
     bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)

@@ -1,4 +1,4 @@
-"""Log-probabilities of target tokens, a chunk at a time, so that a row's logits never exist at once."""
+"""Log-probabilities of target tokens, a chunk of the vocabulary at a time, so that the logits never exist at once."""
 
 import functools
 from collections.abc import Callable
@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from doran_jax.models.matmul import contract, sum_over_tokens
+from doran_jax.models.matmul import product, sum_over_tokens
 
-CHUNK = 128
+CHUNK = 1024
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def target_log_probs(
     hidden: Float[Array, "rows slots width"],
     table: Float[Array, "vocabulary width"],
@@ -22,56 +21,84 @@ def target_log_probs(
     dtype: str,
 ) -> Float[Array, "rows slots"]:
     """`log_softmax(hidden @ table.T)[target]` for the first `count` slots of each row. Later slots mean nothing."""
-    return _by_chunk(lambda h, t: _softmax(h, table, t, dtype)[0], count, hidden, targets)
+    chosen = (hidden.astype(dtype).astype(hidden.dtype) * table[targets].astype(dtype)).sum(-1)
+    return chosen - _log_partition(hidden, table, count, dtype)
 
 
-def _softmax(hidden: Array, table: Array, targets: Array, dtype: str) -> tuple[Array, Array, Array]:
-    """The targets' log-probabilities, and all probabilities as a numerator and a denominator."""
-    logits = contract("rsd,vd->rsv", hidden, table, dtype)
-    peak = logits.max(-1, keepdims=True)
-    exponentials = jnp.exp(logits - peak)
-    total = exponentials.sum(-1, keepdims=True)
-    chosen = contract("rsd,rsd->rs", hidden, table[targets], dtype)
-    return chosen - (peak + jnp.log(total))[..., 0], exponentials, total
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _log_partition(hidden: Array, table: Array, count: Array, dtype: str) -> Float[Array, "rows slots"]:
+    return _on_first(count, lambda h: _online_softmax(h, table, dtype, with_slope=False)[0], hidden)
 
 
-def _by_chunk(function: Callable[..., Any], count: Array, *arrays: Array) -> Any:
-    """Maps `function` over the chunks of axis 1 that reach `count`. A ragged last chunk overlaps the one before."""
-    slots = arrays[0].shape[1]
-    size = min(CHUNK, slots)
+def _on_first(count: Array, function: Callable[[Array], Any], hidden: Array) -> Any:
+    """Runs `function` on the smallest of a few fixed numbers of slots that covers `count`, and pads its results."""
+    rows, slots, width = hidden.shape
+    sizes = sorted({-(-slots * eighths // 8) for eighths in (1, 2, 4, 6, 8)})
 
-    def one_chunk(index: Array, results: Any) -> Any:
-        parts = function(*(jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1) for x in arrays))
-        return jax.tree.map(lambda r, p: jax.lax.dynamic_update_slice_in_dim(r, p, index * size, 1), results, parts)
+    def on(size: int) -> Any:
+        def padded(x: Array) -> Array:
+            x = x.reshape(rows, size, *x.shape[1:])
+            return jnp.pad(x, [(0, 0), (0, slots - size)] + [(0, 0)] * (x.ndim - 2))
 
-    empty = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arrays))
-    return jax.lax.fori_loop(0, -(-count // size), one_chunk, empty)
+        return jax.tree.map(padded, function(hidden[:, :size].reshape(-1, width)))
 
-
-def _forward(hidden: Any, table: Any, targets: Any, count: Any, dtype: str) -> tuple[Array, Any]:
-    """Takes the slope in `hidden` while a chunk's probabilities are at hand, so a frozen table is read only twice."""
-
-    def with_slope(h: Array, t: Array) -> tuple[Array, Array]:
-        log_probs, exponentials, total = _softmax(h, table.value, t, dtype)
-        return log_probs, table.value[t] - contract("rsv,vd->rsd", exponentials, table.value, dtype) / total
-
-    log_probs, slope = _by_chunk(with_slope, count.value, hidden.value, targets.value)
-    return log_probs, (slope, (hidden.value, table.value, targets.value) if table.perturbed else None)
+    return jax.lax.switch((count > jnp.array(sizes)).sum(), [functools.partial(on, size) for size in sizes])
 
 
-def _backward(dtype: str, saved: Any, g: Array) -> tuple[Array, Array | None, None, None]:
+def _over_chunks(hidden: Array, table: Array, dtype: str, fold: Callable[..., Any], state: Any) -> Any:
+    """Folds `fold(state, logits, chunk, start)` over the table. A ragged last chunk overlaps, with repeats masked."""
+    size, hidden = min(CHUNK, len(table)), hidden.astype(dtype)
+    # XLA's CPU back end would convert the whole of a bfloat16 table to float32 in order to slice it.
+    bits = table.view(jnp.uint16) if table.dtype == jnp.bfloat16 else table
+
+    def one_chunk(index: Array, state: Any) -> Any:
+        start = jnp.minimum(index * size, len(table) - size)
+        chunk = jax.lax.dynamic_slice_in_dim(bits, start, size).view(table.dtype)
+        logits = product(hidden, chunk, dtype, transposed=True)
+        if len(table) % size:
+            logits = jnp.where(start + jnp.arange(size) >= index * size, logits, -jnp.inf)
+        return fold(state, logits, chunk, start)
+
+    return jax.lax.fori_loop(0, -(-len(table) // size), one_chunk, state)
+
+
+def _online_softmax(hidden: Array, table: Array, dtype: str, with_slope: bool) -> tuple[Array, Array | None]:
+    """`logsumexp` of the logits, and its slope in `hidden`: the table's rows averaged under the softmax."""
+
+    def fold(state: Any, logits: Array, chunk: Array, _: Array) -> Any:
+        old_peak, total, slope = state
+        peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
+        exponentials, fade = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
+        slope = slope * fade + product(exponentials, chunk, dtype) if with_slope else None
+        return peak, total * fade + exponentials.sum(-1, keepdims=True), slope
+
+    zero = jnp.zeros_like(hidden[:, :1])
+    start = zero - jnp.inf, zero, jnp.zeros_like(hidden) if with_slope else None
+    peak, total, slope = _over_chunks(hidden, table, dtype, fold, start)
+    return (peak + jnp.log(total))[:, 0], slope / total if with_slope else None
+
+
+def _forward(hidden: Any, table: Any, count: Any, dtype: str) -> tuple[Array, Any]:
+    """Takes the slope while a chunk's probabilities are at hand, so the backward pass need not recompute them."""
+    out, slope = _on_first(count.value, lambda h: _online_softmax(h, table.value, dtype, True), hidden.value)
+    used = jnp.arange(out.shape[1]) < count.value
+    return out, (slope, (hidden.value, table.value, jnp.where(used, out, jnp.inf)) if table.perturbed else None)
+
+
+def _backward(dtype: str, saved: Any, g: Array) -> tuple[Array, Array | None, None]:
     slope, inputs = saved
-    return g[..., None] * slope, None if inputs is None else _table_gradient(*inputs, g, dtype), None, None
+    return g[..., None] * slope, None if inputs is None else _table_gradient(*inputs, g, dtype), None
 
 
-def _table_gradient(hidden: Array, table: Array, targets: Array, g: Array, dtype: str) -> Array:
-    weighted = g[..., None] * hidden
-    gradient = jnp.zeros(table.shape, g.dtype).at[targets].add(weighted)
-    for start in range(0, hidden.shape[1], CHUNK):
-        h, t, w = (x[:, start : start + CHUNK] for x in (hidden, targets, weighted))
-        _, exponentials, total = _softmax(h, table, t, dtype)
-        gradient -= sum_over_tokens(exponentials.reshape(-1, len(table)), (w / total).reshape(-1, h.shape[-1]), dtype)
-    return gradient.astype(table.dtype)
+def _table_gradient(hidden: Array, table: Array, log_partition: Array, g: Array, dtype: str) -> Array:
+    hidden = hidden.reshape(-1, hidden.shape[-1])
+
+    def fold(gradient: Array, logits: Array, chunk: Array, start: Array) -> Array:
+        part = sum_over_tokens(jnp.exp(logits - log_partition.reshape(-1, 1)), g.reshape(-1, 1) * hidden, dtype)
+        so_far = jax.lax.dynamic_slice_in_dim(gradient, start, len(chunk))
+        return jax.lax.dynamic_update_slice_in_dim(gradient, so_far + part, start, 0)
+
+    return _over_chunks(hidden, table, dtype, fold, jnp.zeros(table.shape, g.dtype)).astype(table.dtype)
 
 
-target_log_probs.defvjp(_forward, _backward, symbolic_zeros=True)
+_log_partition.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from doran_jax.models.attention import attend
 from doran_jax.models.cache import Cache
 from doran_jax.models.dense import Dense
-from doran_jax.models.matmul import contract, wide
+from doran_jax.models.matmul import product, wide
 from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
@@ -74,7 +74,7 @@ class Attention(nn.Module):
 
         def project(name: str, heads: int) -> Array:
             y = Dense(heads * arch.head_size, arch.qkv_bias, compute.dtype, name=name)(x)
-            return y.reshape(*x.shape[:2], heads, arch.head_size)
+            return y.reshape(*visible.shape[:2], heads, arch.head_size)
 
         q, k, v = project("q", arch.heads), project("k", arch.kv_heads), project("v", arch.kv_heads)
         if arch.qk_norm:
@@ -84,7 +84,7 @@ class Attention(nn.Module):
             cache = cache.write(k, v, slot)
             k, v = cache.keys, cache.values
             compute = dataclasses.replace(compute, dtype=k.dtype.name, attention="portable")
-        out = attend(q, k, v, visible, compute, causal=cache is None).reshape(*x.shape[:2], -1)
+        out = attend(q, k, v, visible, compute, causal=cache is None).reshape(len(x), -1)
         return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
 
 
@@ -130,7 +130,8 @@ class Llama(nn.Module):
     ) -> tuple[Float[Array, "rows tokens width"], list[Cache]]:
         arch, dtype = self.arch, wide(self.compute.dtype)
         table = nn.initializers.normal(0.02), (arch.vocabulary, arch.width)
-        x = jnp.asarray(self.param("embedding", *table))[tokens].astype(dtype)
+        # Between attentions, all rows' tokens are one list: a CPU is much slower at reducing arrays with more axes.
+        x = jnp.asarray(self.param("embedding", *table))[tokens.reshape(-1)].astype(dtype)
         if not arch.tied:
             self.param("unembedding", *table)
         rotation = arch.rope.rotation(context.positions, arch.head_size, dtype)
@@ -139,7 +140,7 @@ class Llama(nn.Module):
             cache = caches[index] if caches else None
             x, cache = run_layer(self, index, layer, x, rotation, context.within(window), cache, context.slot)
             written.append(cache)
-        return RMSNorm(arch.norm_epsilon, name="norm")(x), written
+        return RMSNorm(arch.norm_epsilon, name="norm")(x).reshape(*tokens.shape, -1), written
 
     @nn.nowrap
     def unembedding(self, params: Tree) -> Float[Array, "vocabulary width"]:
@@ -147,4 +148,4 @@ class Llama(nn.Module):
 
     @nn.nowrap
     def logits(self, params: Tree, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
-        return contract("...d,vd->...v", hidden, self.unembedding(params), self.compute.dtype)
+        return product(hidden, self.unembedding(params), self.compute.dtype, transposed=True)

@@ -24,6 +24,12 @@ def contract(spec: str, x: Array, y: Array, dtype: Any) -> Array:
     return jnp.einsum(spec, x.astype(dtype), y.astype(dtype), precision=precision, preferred_element_type=wide(dtype))
 
 
+def product(x: Array, w: Array, dtype: Any, transposed: bool = False) -> Array:
+    """`x @ w`, or `x @ w.T`, as one plain matrix product. Given more axes, XLA makes a transposed copy of `w`."""
+    flat = contract("ti,oi->to" if transposed else "ti,io->to", x.reshape(-1, x.shape[-1]), w, dtype)
+    return flat.reshape(*x.shape[:-1], -1)
+
+
 def sum_over_tokens(
     x: Float[Array, "*batch tokens m"], y: Float[Array, "*batch tokens n"], dtype: Any
 ) -> Float[Array, "*batch m n"]:
@@ -44,7 +50,7 @@ def sum_over_tokens(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(x: Float[Array, "... inputs"], w: Float[Array, "inputs outputs"], dtype: Any) -> Float[Array, "... outputs"]:
     """`x @ w`. For a frozen `w`, the backward pass neither keeps `x` nor forms a weight gradient."""
-    return contract("...i,io->...o", x, w, dtype)
+    return product(x, w, dtype)
 
 
 def _forward(x: Any, w: Any, dtype: Any) -> tuple[Array, Any]:
@@ -53,7 +59,7 @@ def _forward(x: Any, w: Any, dtype: Any) -> tuple[Array, Any]:
 
 def _backward(dtype: Any, saved: Any, g: Array) -> tuple[Array, Array | None]:
     x, w = saved
-    dx = contract("...o,io->...i", g, w, dtype)
+    dx = product(g, w, dtype, transposed=True)
     if x is None:
         return dx, None
     return dx, sum_over_tokens(x.reshape(-1, w.shape[0]), g.reshape(-1, w.shape[1]), dtype).astype(w.dtype)

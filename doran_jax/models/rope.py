@@ -33,7 +33,10 @@ class Rope:
 
     def rotation(self, positions: Int[Array, "rows tokens"], head_size: int, dtype: jnp.dtype) -> Rotation:
         angles = positions[..., None, None].astype(dtype) * self.frequencies(head_size).astype(dtype)
-        return jnp.cos(angles), jnp.sin(angles)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        # XLA thinks a cosine cheap and would repeat it in every head of every layer, but it stores a quotient.
+        length = jnp.sqrt(cos * cos + sin * sin)
+        return cos / length, sin / length
 
 
 def rotate(x: Float[Array, "rows tokens heads size"], rotation: Rotation) -> Float[Array, "rows tokens heads size"]:

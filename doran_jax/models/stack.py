@@ -19,8 +19,7 @@ def run_layer(model: nn.Module, index: int, layer: nn.Module, x: Array, *inputs:
     name = f"layers_{index}"
     if model.is_initializing():
         model.put_variable("params", name, _init(layer, model.make_rng("params"), x, *inputs))
-    rngs = {"dropout": model.make_rng("dropout")} if model.has_rng("dropout") else {}
-    return _apply(layer, model.get_variable("params", name), rngs, x, *inputs)
+    return _apply(layer, model.get_variable("params", name), x, *inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -29,8 +28,8 @@ def _init(layer: nn.Module, key: Array, *inputs: Any) -> Tree:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _apply(layer: nn.Module, params: Tree, rngs: dict[str, Array], x: Array, *inputs: Any) -> Any:
+def _apply(layer: nn.Module, params: Tree, x: Array, *inputs: Any) -> Any:
     def call(params: Tree, x: Array) -> Any:
-        return layer.apply({"params": params}, shard_rows(x), *inputs, rngs=rngs)
+        return layer.apply({"params": params}, shard_rows(x), *inputs)
 
     return (jax.checkpoint(call) if layer.compute.remat else call)(params, x)

@@ -83,8 +83,8 @@ class LanguageTask(Task):
         return questions
 
     @staticmethod
-    def loss(model: Any, params: Tree, rows: Rows, key: Array) -> Array:
-        return -(entry_log_probs(model, params, rows, {"dropout": key}) * rows.weights).sum()
+    def loss(model: Any, params: Tree, rows: Rows) -> Array:
+        return -(entry_log_probs(model, params, rows) * rows.weights).sum()
 
     def evaluate(self, params: Tree, held_out: list[language_evaluation.Question]) -> Evaluation:
         generator = self.generator(params, self.config.eval.batch_size)

@@ -26,9 +26,9 @@ SCORED_AT_ONCE = 2048
 """Bounds the packer's work, which is quadratic in the examples that it is given."""
 
 
-def entry_log_probs(model: Llama, params: Tree, rows: Rows, rngs: Any = None) -> Float[Array, "rows length"]:
+def entry_log_probs(model: Llama, params: Tree, rows: Rows) -> Float[Array, "rows length"]:
     context = Context.of_trees(rows.positions, rows.subtree_end)  # type: ignore[arg-type]
-    hidden, _ = model.apply({"params": params}, rows.tokens, context, rngs=rngs, method=model.hidden)
+    hidden, _ = model.apply({"params": params}, rows.tokens, context, method=model.hidden)
     count = (jnp.asarray(rows.weights) > 0).sum(1).max()
     sources = pick(hidden, jnp.asarray(rows.sources))
     return target_log_probs(sources, model.unembedding(params), jnp.asarray(rows.targets), count, model.compute.dtype)

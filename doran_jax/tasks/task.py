@@ -84,8 +84,8 @@ class Task(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def loss(model: Any, params: Tree, rows: Tree, key: Array) -> Array:
-        """Summed over one micro-batch, with dropout."""
+    def loss(model: Any, params: Tree, rows: Tree) -> Array:
+        """Summed over one micro-batch."""
 
     @abc.abstractmethod
     def evaluate(self, params: Tree, held_out: Any) -> Evaluation: ...

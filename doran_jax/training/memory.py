@@ -58,5 +58,5 @@ class MemoryModel:
         passing = 8 * arch.mlp_width / tensor + 8 * scores
         layers = arch.depth * 4 * arch.width + kept if remat else arch.depth * kept
         mask = 4 * length * arch.heads / arch.kv_heads
-        logits = (8 + operand) * min(CHUNK, length) * getattr(arch, "vocabulary", 0)
-        return self.fixed | {"activations": int(rows * (length * (layers + passing + mask) + logits))}
+        logits = (8 + operand) * CHUNK + 16 * arch.width
+        return self.fixed | {"activations": int(rows * length * (layers + passing + mask + logits))}

@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     """All that the compiled step depends on, apart from shapes."""
 
     model: Any
-    loss: Callable[[Any, Tree, Tree, Array], Array]
+    loss: Callable[[Any, Tree, Tree], Array]
     adapter: AdapterConfig
 
 
@@ -60,7 +60,7 @@ def loss_and_gradient(recipe: Recipe, base: Tree, adapter: Tree, batch: MicroBat
 
     def micro_loss(changes: Tree, index: Array) -> Array:
         rows = jax.tree.map(lambda stacked: stacked[index], batch.rows)
-        return recipe.loss(recipe.model, overlay(base, changes), rows, jax.random.fold_in(key, index)) / batch.weight
+        return recipe.loss(recipe.model, overlay(base, changes, jax.random.fold_in(key, index)), rows) / batch.weight
 
     def accumulate(index: Array, total: Tree) -> Tree:
         return jax.tree.map(jnp.add, total, jax.value_and_grad(micro_loss)(changes, index))
