@@ -92,4 +92,10 @@ def train_text(job: Training):
 
 
 if __name__ == "__main__":
-    print(json.dumps(tyro.extras.subcommand_cli_from_dict({"train-text": train_text, "x": train_text}, config=(tyro.conf.OmitArgPrefixes,))))
+    print(
+        json.dumps(
+            tyro.extras.subcommand_cli_from_dict(
+                {"train-text": train_text, "x": train_text}, config=(tyro.conf.OmitArgPrefixes,)
+            )
+        )
+    )

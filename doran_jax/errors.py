@@ -1,7 +1,7 @@
 """The one exception that means "fix your input" rather than "report a bug"."""
 
 
-class UserError(ValueError):
+class UserError(Exception):
     """A bad setting, file or model. The command line prints the message alone, without a traceback."""
 
 

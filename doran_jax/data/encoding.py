@@ -48,7 +48,9 @@ class Encoder:
 
     def prompt_ids(self, prompts: Sequence[str]) -> list[list[int]]:
         records = [Record("--prompt", "prompt", "", prompt) for prompt in prompts]
-        return [self._opened(ids) for ids in self._ids([render_prompt(r, self.template, self.tokenizer) for r in records])]
+        return [
+            self._opened(ids) for ids in self._ids([render_prompt(r, self.template, self.tokenizer) for r in records])
+        ]
 
     @functools.cached_property
     def end_token(self) -> int:

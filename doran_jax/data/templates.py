@@ -71,7 +71,9 @@ def _history(record: Record) -> list[dict[str, Any]]:
 
 
 def _chat(tokenizer: Any, messages: list[dict[str, Any]], where: str, add_generation_prompt: bool) -> str:
-    require(tokenizer.chat_template, f"{where} needs a chat template, and this model has none. Use its instruct version.")
+    require(
+        tokenizer.chat_template, f"{where} needs a chat template, and this model has none. Use its instruct version."
+    )
     try:
         # Some templates print today's date, which would change the data between a run and its resumption.
         return tokenizer.apply_chat_template(

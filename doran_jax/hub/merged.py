@@ -39,7 +39,9 @@ def write_model(
         names = ["model.safetensors"]
     else:
         weight_map = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(
+            folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": weight_map}
+        )
     for index, name in enumerate(names):
         (folder / f"{index}.partial").rename(folder / name)
     config = {key: value for key, value in pretrained.config.items() if key not in ("auto_map", "_name_or_path")}

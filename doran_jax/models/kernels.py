@@ -28,13 +28,17 @@ def cudnn(
     return out[:, : q.shape[1]].astype(q.dtype)
 
 
-def splash(q: Array, k: Array, v: Array, visible: Array | None, dtype: str, causal: bool, interpret: bool = False) -> Array:
+def splash(
+    q: Array, k: Array, v: Array, visible: Array | None, dtype: str, causal: bool, interpret: bool = False
+) -> Array:
     """Splash attention skips the blocks that a row's mask hides. It takes one row at a time."""
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as kernel
 
     def one_row(q: Array, k: Array, v: Array, mask: Array) -> Array:
         heads = jnp.broadcast_to(mask, (len(q), *mask.shape))
         attention = kernel.make_splash_mha(heads, head_shards=1, q_seq_shards=1, interpret=interpret)
+        # JAX 0.10 turns this flag into an array and then branches on it, which fails under jit.
+        attention.fwd_mask_info = attention.fwd_mask_info._replace(is_dynamic_mask=True)
         return attention(q.astype(dtype), k.astype(dtype), v.astype(dtype))
 
     operands = _padded(q.swapaxes(1, 2) * q.shape[-1] ** -0.5, k, v, visible, SPLASH_BLOCK)

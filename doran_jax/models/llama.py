@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from doran_jax.models.attention import attend
 from doran_jax.models.cache import Cache
 from doran_jax.models.dense import Dense
-from doran_jax.models.matmul import product, wide
+from doran_jax.models.matmul import matmul, wide
 from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
@@ -148,4 +148,4 @@ class Llama(nn.Module):
 
     @nn.nowrap
     def logits(self, params: Tree, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
-        return product(hidden, self.unembedding(params), self.compute.dtype, transposed=True)
+        return matmul(hidden, self.unembedding(params).T, self.compute.dtype)

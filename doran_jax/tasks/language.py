@@ -93,7 +93,9 @@ class LanguageTask(Task):
     def generator(self, params: Tree, batch_size: int) -> Generator:
         return Generator(self.model(), params, self.encoder.tokenizer, self.stop_tokens, batch_size)
 
-    def generate(self, params: Tree, prompts: Sequence[str], decoding: Decoding, batch_size: int, seed: int) -> list[str]:
+    def generate(
+        self, params: Tree, prompts: Sequence[str], decoding: Decoding, batch_size: int, seed: int
+    ) -> list[str]:
         """Answers prompts, each laid out in the run's template."""
         ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.config.get("max_position_embeddings")
         for number, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True), start=1):

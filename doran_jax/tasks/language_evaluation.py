@@ -97,7 +97,10 @@ def evaluate(generator: Generator, questions: list[Question], config: EvalConfig
     results["accuracy"] = float(np.mean([prediction["correct"] for prediction in predictions]))
     lines = [f"{heading} Exact-match accuracy {results['accuracy']:.3f}."]
     for shown in predictions[:SAMPLES_SHOWN]:
-        lines += [f"  {shown['prompt'][-100:]!r}", f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][:100]!r}"]
+        lines += [
+            f"  {shown['prompt'][-100:]!r}",
+            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][:100]!r}",
+        ]
     return Evaluation(results, predictions, "\n".join(lines))
 
 

@@ -1,6 +1,7 @@
 """What the trainer asks of a task."""
 
 import abc
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from doran_jax.config import Config
+from doran_jax.errors import require
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.models.settings import Compute
 from doran_jax.trees import Tree
@@ -31,6 +33,9 @@ class Evaluation:
     results: dict[str, Any]
     predictions: list[dict[str, Any]]
     summary: str
+
+    def __post_init__(self) -> None:
+        require(math.isfinite(self.results["loss"]), "The held-out loss is not finite: the weights have diverged.")
 
 
 class TrainingData(abc.ABC):

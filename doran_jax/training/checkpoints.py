@@ -28,6 +28,14 @@ def latest_step(folder: epath.Path) -> int:
     return next((step for step in steps if ocp.is_orbax_checkpoint(folder / str(step))), 0)
 
 
+def set_aside(folder: epath.Path, step: int) -> None:
+    """For a checkpoint whose weights gave a non-finite loss, so that the one before it becomes the latest."""
+    if (folder / str(step)).exists():
+        aside = folder.parent / "diverged-checkpoint"
+        aside.rmtree(missing_ok=True)
+        (folder / str(step)).rename(aside)
+
+
 def load_adapter(folder: epath.Path, step: int, like: Tree) -> Tree:
     return _load(folder, step, {"adapter": like})["adapter"]
 

@@ -66,7 +66,9 @@ class RunFolder:
         if self.record.exists():
             return self.read_record()
         for path in (self.results, self.metrics, self.checkpoints, self.predictions):
-            require(not path.exists(), f"{self.path} holds a {path.name} that is not a run's. Choose another --workdir.")
+            require(
+                not path.exists(), f"{self.path} holds a {path.name} that is not a run's. Choose another --workdir."
+            )
         return None
 
     def write_evaluation(self, evaluation: Evaluation, config: Config) -> None:

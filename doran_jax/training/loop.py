@@ -16,7 +16,7 @@ from doran_jax.data.order import batch_indices
 from doran_jax.errors import UserError
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import allocator, cluster
-from doran_jax.training.checkpoints import Saver
+from doran_jax.training.checkpoints import Saver, set_aside
 from doran_jax.training.folder import RunFolder
 from doran_jax.training.metrics import Metrics
 from doran_jax.training.microbatch import MicroBatch
@@ -57,8 +57,11 @@ class Loop:
                 state, measured = train_step(recipe, base, state, batch.on_devices(), rates, seeds)
                 values = {name: float(value) for name, value in measured.items()}
                 if not all(map(math.isfinite, values.values())):
+                    stack.close()
+                    if cluster.is_leader():
+                        set_aside(self.folder.checkpoints, step - 1)
                     raise DivergedError(
-                        f"Step {step} is not finite ({values}), so training stopped. Earlier checkpoints are kept. "
+                        f"Step {step} is not finite ({values}), so training stopped. The last good checkpoint is kept. "
                         "Try a lower --optim.learning-rate."
                     )
                 seconds, clock = time.perf_counter() - clock, time.perf_counter()

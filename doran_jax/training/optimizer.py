@@ -31,4 +31,6 @@ def rates_at(step: int, steps: int, config: OptimConfig) -> Rates:
         progress = (step - 1 - warmup) / (steps - warmup)
         shapes = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
         factor = shapes[config.schedule or "constant"]
-    return Rates((config.learning_rate or 0.0) * factor, float(config.weight_decay), float(config.clip_norm or math.inf))
+    return Rates(
+        (config.learning_rate or 0.0) * factor, float(config.weight_decay), float(config.clip_norm or math.inf)
+    )

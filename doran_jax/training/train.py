@@ -39,7 +39,9 @@ def train(config: Config) -> dict[str, Any] | None:
                 config = config.with_defaults(revision=stored["config"]["revision"])  # The hub's branch may have moved.
             task = make_task(config)
             layout = Layout(task)
-            log.info(f"{count_trainable(layout.state.adapter):,} trainable parameters on {jax.device_count()} device(s).")
+            log.info(
+                f"{count_trainable(layout.state.adapter):,} trainable parameters on {jax.device_count()} device(s)."
+            )
             if cluster.is_leader():
                 stack.enter_context(lock.exclusive(folder.path))
             data, held_out = task.training_data(), task.held_out_data()

@@ -1,0 +1,49 @@
+import os
+import tempfile
+
+# Before JAX starts: the CPU, no network, and caches that are not the user's.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
+os.environ["HF_HOME"] = _cache.name
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import jax
+import pytest
+import tiny
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.language_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def sums(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "sums.jsonl", tiny.sums(40))
+
+
+@pytest.fixture(scope="session")
+def flags(llama, sums):
+    """A short float32 run. Tests that only add to these flags share its compiled step."""
+    return [
+        *("--model", llama, "--data.train", sums, "--dtype", "float32", "--batch-size", 8, "--steps", 12),
+        *("--adapter.rank", 4, "--adapter.alpha", 6, "--optim.learning-rate", 0.02, "--checkpoint-every", 4),
+    ]
+
+
+@pytest.fixture(scope="session")
+def trained(flags, sums, tmp_path_factory):
+    """A finished DoRAN run. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    tiny.doran("train", *flags, "--data.eval", sums, "--workdir", folder)
+    return folder

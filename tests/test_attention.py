@@ -1,0 +1,62 @@
+"""Every attention back end, and the chunked loss, against their plain formulas."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+
+from doran_jax.data.encoding import Example
+from doran_jax.data.packing import pack
+from doran_jax.models import attention, kernels, likelihood
+from doran_jax.models.llama import Context
+
+BACK_ENDS = {
+    "portable": attention.portable,
+    "cudnn's wrapper": functools.partial(kernels.cudnn, implementation="xla"),
+    "splash, interpreted": functools.partial(kernels.splash, interpret=True),
+}
+
+
+def plain(q, k, v, visible):
+    k, v = (jnp.repeat(x, q.shape[2] // x.shape[1], axis=1) for x in (k, v))
+    scores = jnp.einsum("rqhd,rhkd->rhqk", q, k) / np.sqrt(q.shape[-1])
+    return jnp.einsum("rhqk,rhkd->rqhd", jax.nn.softmax(scores, where=visible[:, None]), v)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_back_ends_honour_the_packing_mask(back_end):
+    draw, length = np.random.default_rng(0), 331
+    examples = [Example(draw.integers(0, 2, size), np.arange(size) > 0) for size in (200, 90, 120, 60, 70)]
+    rows = pack(examples, length).rows
+    visible = Context.of_trees(rows.positions, rows.subtree_end).visible
+    q, upstream = draw.standard_normal((2, 2, length, 4, 16), np.float32)
+    k, v = draw.standard_normal((2, 2, 2, length, 16), np.float32)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_gradients(function):
+        out, pull_back = jax.vjp(lambda *qkv: function(*qkv, visible), q, k, v)
+        return out, pull_back(upstream)
+
+    ours = functools.partial(BACK_ENDS[back_end], dtype="float32", causal=True)
+    tiny.assert_trees_close(with_gradients(ours), with_gradients(plain), atol=2e-5)
+
+
+@pytest.mark.parametrize(("vocabulary", "count"), [(50, 1), (2048, 7), (2500, 20)])
+def test_chunked_log_probabilities(vocabulary, count):
+    draw = np.random.default_rng(0)
+    hidden, table = draw.standard_normal((2, 20, 8), np.float32), draw.standard_normal((vocabulary, 8), np.float32)
+    targets, weights = draw.integers(0, vocabulary, (2, 20)), draw.random((2, 20)) * (np.arange(20) < count)
+
+    def ours(hidden, table):
+        return (likelihood.target_log_probs(hidden, table, targets, jnp.int32(count), "float32") * weights).sum()
+
+    def whole(hidden, table):
+        return (
+            jnp.take_along_axis(jax.nn.log_softmax(hidden @ table.T), targets[..., None], -1)[..., 0] * weights
+        ).sum()
+
+    actual, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table) for loss in (ours, whole))
+    tiny.assert_trees_close(actual, expected, rtol=1e-5, atol=1e-5)

@@ -1,0 +1,122 @@
+"""Logits and generated tokens against transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+from doran_jax import UserError, load_model
+from doran_jax.models.search import Decoding
+from doran_jax.tasks.generation import Generator
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+RELATIVES = {
+    "llama": {},
+    "mistral": {"kind": "mistral", "sliding_window": 7},
+    "qwen2": {"kind": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
+    "qwen3": {"kind": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+}
+VARIANTS = RELATIVES | {
+    "multi-head": {"num_key_value_heads": 4},
+    "one-key-head": {"num_key_value_heads": 1},
+    "tied": {"tie_word_embeddings": True},
+    "head-size": {"head_dim": 12},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama3-rope": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 128}, "rope_theta": 500.0},
+    "sharded-float16": {"shard_size": "20KB", "dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_match_transformers(variant, tmp_path):
+    folder, tokens = tiny.language_model(tmp_path, **VARIANTS[variant]), tiny.tokens(length=40)
+    expected = tiny.torch_logits(tiny.reference(folder), tokens)
+    np.testing.assert_allclose(tiny.logits(*load_model(str(folder)), tokens), expected, atol=1e-4)
+
+
+def edited(folder, tmp_path, **settings):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    config = json.loads((copy / "config.json").read_text()) | settings
+    (copy / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+    return copy
+
+
+def test_a_transformers_4_config_and_long_rows(llama, tmp_path):
+    folder = edited(
+        llama, tmp_path, rope_parameters=None, rope_theta=300.0, rope_scaling={"type": "linear", "factor": 2.0}
+    )
+    tokens = tiny.tokens(1, 500)
+    expected = tiny.torch_logits(tiny.reference(folder), tokens)
+    np.testing.assert_allclose(tiny.logits(*load_model(str(folder)), tokens), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type 'gemma'"),
+        ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "rope_type to 'yarn'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
+        ({"intermediate_size": 50}, "config.json implies"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(llama, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        load_model(str(edited(llama, tmp_path, **settings)))
+
+
+def test_damaged_or_pickled_weights_are_refused(llama, tmp_path):
+    weights = edited(llama, tmp_path) / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(UserError, match=r"model.safetensors is missing, cut short"):
+        load_model(str(weights.parent))
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    with pytest.raises(UserError, match="never loaded"):
+        load_model(str(weights.parent))
+
+
+PROMPTS = [tiny.tokens(1, length, seed=length)[0].tolist() for length in (3, 70, 11, 1, 20, 33, 5, 64, 9)]
+STOPS = list(range(1, 272, 9))  # Many, so that sequences end at different steps.
+
+
+@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("relative", RELATIVES)
+def test_generation_matches_transformers_token_for_token(relative, beams, tmp_path):
+    folder = tiny.language_model(tmp_path, **RELATIVES[relative])
+    reference, settings = tiny.reference(folder), {"max_new_tokens": 14, "eos_token_id": STOPS, "pad_token_id": 0}
+    expected = [
+        reference.generate(torch.tensor([prompt]), num_beams=beams, **settings)[0, len(prompt) :].tolist()
+        for prompt in PROMPTS
+    ]
+    assert len({len(tokens) for tokens in expected}) > 1
+    for batch_size in (1, 5, 9) if relative == "llama" else (9,):
+        generator = Generator(*load_model(str(folder)), None, STOPS, batch_size)
+        assert generator.tokens(PROMPTS, Decoding(max_new_tokens=14, beams=beams)) == expected
+
+
+def test_sampling_follows_the_truncated_distribution(llama):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    scores = torch.tensor(tiny.torch_logits(tiny.reference(llama), PROMPTS[:1])[:, -1]) / 0.7
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(10)(None, scores)).softmax(-1)[0].numpy()
+    generator = Generator(*load_model(str(llama)), None, STOPS, 1000)
+    drawn = generator.tokens(PROMPTS[:1] * 3000, Decoding(max_new_tokens=1, temperature=0.7, top_k=10, top_p=0.8))
+    shares = np.bincount(np.ravel(drawn), minlength=len(expected)) / 3000
+    np.testing.assert_array_equal(shares > 0, expected > 0)
+    np.testing.assert_allclose(shares, expected, atol=0.03)
+
+
+def test_samples_depend_on_the_seed_and_not_on_the_batch_size(llama):
+    def sample(batch_size, seed):
+        generator = Generator(*load_model(str(llama)), None, STOPS, batch_size)
+        return generator.tokens([PROMPTS[0], PROMPTS[2], PROMPTS[4]], Decoding(8, temperature=1.0), seed)
+
+    assert sample(3, seed=1) == sample(1, seed=1) != sample(3, seed=2)

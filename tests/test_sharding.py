@@ -1,0 +1,140 @@
+"""Meshes of simulated devices, which need processes of their own."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+
+from doran_jax import UserError
+from doran_jax.config import MeshConfig
+from doran_jax.models.settings import Architecture
+from doran_jax.training.sharding import choose_mesh
+
+MESHES = {(8, 1, 1): 1, (1, 8, 1): 8, (2, 2, 2): 4}
+"""And how many ways each splits a matrix."""
+
+TRAIN_ON_EACH_MESH = """
+import json, sys, jax
+from doran_jax.cli import main
+from doran_jax.cli.flags import parse_config
+from doran_jax.hub.tensors import Tensors
+from doran_jax.tasks.registry import make_task
+from doran_jax.training.layout import Layout
+
+for flags in json.loads(sys.argv[1]):
+    main(["train", *flags])
+    layout, read, sizes = Layout(make_task(parse_config("train", flags))), Tensors.read, []
+    Tensors.read = lambda *arguments: (part := read(*arguments), sizes.append(part.size))[0]
+    matrices = [leaf for leaf in jax.tree.leaves(layout.load_base()) if leaf.ndim > 1]
+    Tensors.read = read
+    splits = {leaf.size // leaf.addressable_shards[0].data.size for leaf in matrices}
+    print("SPLITS", *splits, max(leaf.size for leaf in matrices) // max(sizes))
+"""
+
+
+def mesh_flags(mesh):
+    return [f"--mesh.{axis}={size}" for axis, size in zip(("data", "fsdp", "tensor"), mesh, strict=True)]
+
+
+def test_every_mesh_follows_one_device_and_resumes_on_one(flags, sums, tmp_path):
+    flags = [*map(str, flags), "--adapter.dropout=0", "--optim.learning-rate=0.005", f"--data.eval={sums}"]
+    runs = [tmp_path / str(index) for index in range(len(MESHES))]
+    commands = [[*flags, *mesh_flags(mesh), f"--workdir={run}"] for mesh, run in zip(MESHES, runs, strict=True)]
+    process = tiny.spawn(json.dumps(commands), devices=8, code=TRAIN_ON_EACH_MESH)
+    tiny.doran("train", *flags, "--workdir", tmp_path / "one")
+    output = tiny.finish(process)
+    # Each device holds its share of every matrix, and nothing larger than that share was read from the file.
+    assert [line for line in output.splitlines() if "SPLITS" in line] == [f"SPLITS {n} {n}" for n in MESHES.values()]
+
+    shutil.rmtree(runs[2] / "checkpoints/12")
+    for run in runs:
+        np.testing.assert_allclose(tiny.losses(run), tiny.losses(tmp_path / "one"), atol=1e-4)
+        assert tiny.read_rows(run / "predictions.jsonl") == tiny.read_rows(tmp_path / "one/predictions.jsonl")
+    tiny.doran("train", *flags, "--workdir", runs[2])
+    np.testing.assert_allclose(tiny.losses(runs[2]), tiny.losses(tmp_path / "one"), atol=1e-4)
+    tiny.assert_trees_close(tiny.adapter_of(runs[2]), tiny.adapter_of(tmp_path / "one"), atol=1e-3)
+
+
+def llama_shape(folder, width, mlp_width, depth, heads):
+    shape = {
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+    }
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32000} | shape))
+    return folder
+
+
+def test_the_compiled_step_never_gathers_all_layers_and_lowers_for_accelerators(tmp_path):
+    arguments = ["--model", llama_shape(tmp_path, 4096, 11008, 12, 32), "--data.max-length", 32, "--mesh.fsdp", 8]
+    code = "from benchmarks.ahead_of_time import main; main()"
+    figures = json.loads(tiny.finish(tiny.spawn(*arguments, "--batch-size", 8, devices=8, code=code)).splitlines()[-1])
+    assert figures["lowered"] == ["tpu", "cuda", "tpu with splash"]
+    assert figures["temporary_bytes"] < figures["layer_bytes"] / 2
+
+
+@pytest.mark.parametrize(
+    ("config", "shape", "trainable", "percent"),
+    [
+        ("llama7b_doran", (4096, 11008, 32, 32), 17_236_032, 0.255),
+        ("llama13b_doran", (5120, 13824, 40, 40), 26_910_800, 0.206),
+        ("llama7b_doran_up_down", (4096, 11008, 32, 32), 48_652_416, 0.717),
+        ("llama13b_doran_up_down", (5120, 13824, 40, 40), 76_165_280, 0.582),
+    ],
+)
+def test_plan_needs_only_config_json_and_no_devices(config, shape, trainable, percent, tmp_path, capsys):
+    model = llama_shape(tmp_path, *shape)
+    tiny.doran("plan", "--config", tiny.ROOT / f"configs/{config}.py", "--model", model, "--mesh.fsdp", 64, "--json")
+    plan = json.loads(capsys.readouterr().out)
+    assert (plan["trainable_parameters"], round(100 * plan["trainable_share"], 3)) == (trainable, percent)
+    assert plan["memory"]["weights"] == pytest.approx(2 * plan["base_parameters"] / 64, rel=0.01)
+    assert plan["bytes_per_device"] == sum(plan["memory"].values())
+
+
+def test_rematerialisation_starts_where_memory_ends(tmp_path, capsys):
+    chosen = []
+    for memory in (80, 20):
+        tiny.doran(
+            "plan", "--model", llama_shape(tmp_path, 4096, 11008, 32, 32), "--compute.device-memory", memory, "--json"
+        )
+        plan = json.loads(capsys.readouterr().out)
+        chosen.append(plan["micro_batch"]["remat"])
+        assert plan["bytes_per_device"] < memory * 2**30
+    assert chosen == [False, True]
+
+
+def test_plan_marks_the_supervised_part(flags, capsys):
+    tiny.doran("plan", *flags)
+    printed = capsys.readouterr().out
+    assert "<s>What is 0 + 0? ⟦0</s>⟧" in printed and "packing efficiency" in printed
+
+
+ARCH = Architecture(depth=2, width=48, mlp_width=96, heads=6, kv_heads=2, head_size=8, norm_epsilon=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("axes", "devices", "memory_share", "expected"),
+    [
+        ({}, 8, 0.1, (8, 1, 1)),
+        ({}, 8, 0.9, (1, 8, 1)),
+        ({}, 64, 0.9, (4, 16, 1)),
+        ({"tensor": 2}, 8, 0.9, (1, 4, 2)),
+        ({"fsdp": 2}, 8, 0.1, (4, 2, 1)),
+        ({"data": 2}, 8, 0.1, (2, 4, 1)),
+        ({"data": 2, "fsdp": 2}, 8, 0.1, (2, 2, 2)),
+    ],
+)
+def test_unset_axes_are_filled_in(axes, devices, memory_share, expected):
+    assert choose_mesh(MeshConfig(**axes), devices, ARCH, memory_share).axis_sizes == expected
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [({"tensor": 4}, "2 key-value heads"), ({"fsdp": 32}, "width, 48"), ({"data": 3}, "does not divide 32 devices")],
+)
+def test_a_mesh_that_does_not_divide_is_refused(axes, message):
+    with pytest.raises(UserError, match=message):
+        choose_mesh(MeshConfig(**axes), 32, ARCH, 0.1)

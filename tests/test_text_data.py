@@ -1,0 +1,163 @@
+"""Reading rows, and turning them into tokens."""
+
+import csv
+import json
+
+import pyarrow.parquet
+import pytest
+import tiny
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from doran_jax import UserError
+from doran_jax.config import DataConfig
+from doran_jax.data.bookings import bookings
+from doran_jax.data.encoding import Encoder
+from doran_jax.data.records import TEMPLATES, parse, read_records
+from doran_jax.data.tables import Row
+
+PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か？", "true")]  # noqa: RUF001
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
+CSV = 'prompt|completion\nCode?|007\n"Say ""a, b;\nc"""|NA\n真か？|true\n'  # noqa: RUF001
+SAVED = {
+    "rows.jsonl": LINES,
+    "lines.json": f"\ufeff{LINES}\n\n".replace("\n", "\r\n"),
+    "list.json": json.dumps(ROWS, indent=2),
+    "plain.csv": CSV.replace("|", ","),
+    "excel export.CSV": "\ufeff" + CSV.replace("|", ";").replace("\n", "\r\n") + ";\r\n",
+    "tabs.tsv": "My data\n\n" + CSV.replace("prompt|completion", " Prompt |COMPLETION").replace("|", "\t"),
+    "extra.csv": CSV.replace("prompt|", "prompt|notes|")
+    .replace("?|", "?||")
+    .replace('"|', '"||')
+    .replace("？|", "？|x|")
+    .replace("|", ","),  # noqa: RUF001
+}
+
+
+def pairs_in(path, columns=None):
+    return [(record.prompt, record.response) for record in read_records(path, columns)]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them(name, tmp_path):
+    (tmp_path / name).write_bytes(SAVED[name].encode())
+    assert pairs_in(tmp_path / name) == PAIRS
+
+
+def test_parquet_and_mapped_columns(tmp_path):
+    table = pyarrow.Table.from_pylist([{"Q": q, "A": a, "instruction": "", "output": ""} for q, a in PAIRS])
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert pairs_in(tmp_path / "rows.parquet", {"prompt": "q", "completion": "A"}) == PAIRS
+
+
+def test_json_numbers_stay_as_typed(tmp_path):
+    (tmp_path / "rows.json").write_text('{"prompt": "Price?", "completion": 1.50}')
+    assert pairs_in(tmp_path / "rows.json") == [("Price?", "1.50")]
+
+
+cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
+
+
+@given(pairs=st.lists(st.tuples(cells, cells), min_size=1, max_size=4), delimiter=st.sampled_from(",;\t"))
+def test_any_text_survives_a_csv_file(tmp_path_factory, pairs, delimiter):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("prompt", "completion"), *pairs])
+    assert pairs_in(path) == pairs
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.jsonl", b"", "has no rows"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
+        ("a.json", b'[{"text": "a"},', "cut short"),
+        ("a.json", b"[" * 100_000, "too deeply"),
+        ("a.jsonl", b'{"prompt": "a", "completion": "b"}\n\n{"prompt": "a"}', "line 3: completion is missing"),
+        ("a.jsonl", b'{"prompt": "a", "completion": ["b"]}', "must be text, not a list"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "surrogate"),
+        ("a.jsonl", b'{"question": "a"}', r"has the columns \['question'\]"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant reply"),
+        ("a.csv", b"q,a\n1,2", "--data.columns"),
+        ("a.csv", b"prompt,completion\na,b\nwell, then,c", "line 3: 3 cells under 2 headings"),
+        ("a.csv", b'prompt,completion\na,"b\nc,d', "line 2: unexpected end of data"),
+        ("a.csv", "prompt,completion\ncafé,b".encode("cp1252"), "not UTF-8"),
+        ("a.parquet", b"nonsense", "not a readable Parquet"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named_with_the_cause(tmp_path, name, contents, message):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        pairs_in(tmp_path / name)
+
+
+def marked(shape, cells, tokenizer=None, **settings):
+    """Each example as text, with the supervised parts in brackets."""
+    encoder = Encoder(tokenizer or tiny.tokenizer(), settings.get("template", TEMPLATES[shape]), DataConfig(**settings))
+    (encoded,) = encoder.encode([parse(Row("row 1", cells), shape)])
+    texts = []
+    for tokens, supervised, _ in encoded.examples:
+        pieces = zip(map(encoder.tokenizer.decode, tokens.tolist()), supervised, strict=True)
+        texts.append("".join(f"[{piece}]" if loss else piece for piece, loss in pieces).replace("][", ""))
+    return texts
+
+
+def test_the_loss_covers_the_response_and_its_end():
+    row = {"prompt": "Hi ", "completion": "there"}
+    assert marked("prompt", row) == ["<s>Hi [there</s>]"]
+    assert marked("prompt", row, train_on_prompt=True) == ["<s>[Hi there</s>]"]
+    assert marked("prompt", {"prompt": "<s>Hi ", "completion": "there</s>"}) == ["<s>Hi [there</s>]"]
+    assert marked("prompt", row, template="chat") == ["<s><turn>user\nHi <end>\n<turn>assistant\n[there<end>]"]
+    assert marked("text", {"text": "Hello"}) == ["<s>[Hello</s>]"]
+    (alpaca,) = marked("instruction", {"instruction": "Add {x}", "input": "1 2", "output": "3"})
+    assert alpaca.endswith("request.\n\n### Instruction:\nAdd {x}\n\n### Input:\n1 2\n\n### Response:\n[3</s>]")
+
+
+TURNS = [("system", "S"), ("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d"), ("user", "e")]
+CHAT = {"messages": [{"role": role, "content": content} for role, content in TURNS]}
+OPENING = "<s><turn>system\nS<end>\n<turn>user\na<end>\n<turn>assistant\n"
+
+
+def test_every_assistant_turn_is_supervised_without_generation_markers():
+    assert marked("messages", CHAT) == [f"{OPENING}[b<end>]\n<turn>user\nc<end>\n<turn>assistant\n[d<end>]"]
+
+
+def test_a_template_that_rewrites_history_teaches_each_turn_in_its_real_context():
+    thinking = "{% if loop.last and m.role == 'assistant' %}(think){% endif %}{{ m.content }}"
+    assert marked("messages", CHAT, tiny.tokenizer(tiny.CHAT_TEMPLATE.replace("{{ m.content }}", thinking))) == [
+        f"{OPENING}[(think)b<end>]",
+        f"{OPENING}b<end>\n<turn>user\nc<end>\n<turn>assistant\n[(think)d<end>]",
+    ]
+
+
+def test_a_conversation_needs_a_chat_template():
+    with pytest.raises(UserError, match="row 1 needs a chat template"):
+        marked("messages", CHAT, tiny.tokenizer(None))
+
+
+def test_long_rows_lose_prompt_and_never_response():
+    assert marked("prompt", {"prompt": "abcdefghij", "completion": "XYZ"}, max_length=10) == ["<s>abhij[XYZ</s>]"]
+    assert marked("text", {"text": "abcdefg"}, max_length=4) == ["<s>[abc]", "c[def]", "f[g</s>]"]
+    with pytest.raises(UserError, match=r"row 1: the response alone has 11 tokens.*--data.max-length"):
+        marked("prompt", {"prompt": "ab", "completion": "0123456789"}, max_length=10)
+
+
+@pytest.mark.parametrize(("prompt", "expected"), [("a\n", ["b"]), ("a", ["b"]), ("b", ["▁", "b"])])
+def test_the_generation_prompt_is_a_prefix_even_where_tokens_merge(prompt, expected):
+    """SentencePiece's way: a space before any text. Here "b" + "b" would also merge across the boundary."""
+    vocabulary = {token: id for id, token in enumerate(["</s>", "▁", "a", "b", "\n", "bb"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("b", "b")]))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    encoder = Encoder(tokenizer, "plain", DataConfig())
+    (((tokens, _, start),), _) = next(encoder.encode([parse(Row("", {"prompt": prompt, "completion": "b"}), "prompt")]))
+    assert [tokens[:start].tolist()] == encoder.prompt_ids([prompt])
+    assert tokenizer.convert_ids_to_tokens(tokens[start:]) == [*expected, "</s>"]
+
+
+def test_the_quickstarts_held_out_bookings_are_unseen():
+    assert not {record.response for record in bookings("train")} & {record.response for record in bookings("test")}

@@ -1,0 +1,172 @@
+"""Tiny random models, made and saved by transformers, and ways to run the command line on them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+
+import doran_jax
+from doran_jax.cli import main
+from doran_jax.trees import by_path
+
+ROOT = Path(__file__).parent.parent
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>{{ '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+SHAPE = {
+    "vocab_size": 272,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+
+
+def tokenizer(chat_template=CHAT_TEMPLATE):
+    """One token for each byte. It adds BOS, and pads with EOS."""
+    import transformers
+
+    special = ["<s>", "</s>", "<turn>", "<end>"]
+    vocabulary = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({token: id for id, token in enumerate(vocabulary)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=chat_template
+    )
+
+
+def randomise(model, seed):
+    """Biases and norms too, which would otherwise be zeros and ones that hide mistakes."""
+    import torch
+
+    torch.manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name and name.endswith("weight"))
+    return model
+
+
+def language_model(folder, kind="llama", seed=0, shard_size="1GB", dtype="float32", **settings):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def reference(folder):
+    import torch
+    import transformers
+
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(loading.values()), loading
+    return model.eval()
+
+
+def torch_logits(model, inputs):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(inputs))).logits.numpy()
+
+
+def logits(model, params, inputs):
+    return np.asarray(jax.jit(model.apply)({"params": params}, inputs))
+
+
+def tokens(rows=2, length=24, seed=0):
+    return np.random.default_rng(seed).integers(4, 260, (rows, length))
+
+
+def perturbed(adapter, seed=0, scale=0.1):
+    """Away from its start, where b = 0 and a gain of 1 would hide mistakes."""
+    draw = np.random.default_rng(seed)
+    return jax.tree.map(
+        lambda leaf, label: leaf + (label != "frozen") * scale * draw.standard_normal(leaf.shape).astype(leaf.dtype),
+        adapter,
+        doran_jax.labels(adapter),
+    )
+
+
+def assert_trees_close(actual, expected, rtol=0, atol=0):
+    actual, expected = by_path(actual), by_path(expected)
+    assert actual.keys() == expected.keys()
+    for path in expected:
+        np.testing.assert_allclose(actual[path], expected[path], rtol=rtol, atol=atol, err_msg=path)
+
+
+def sums(count):
+    pairs = [(index * 7 % 13, index * index % 101) for index in range(count)]
+    return [{"prompt": f"What is {a} + {b}? ", "completion": str(a + b)} for a, b in pairs]
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def losses(run):
+    return [row["loss"] for row in read_rows(run / "metrics.jsonl")]
+
+
+def adapter_of(run):
+    return jax.device_get(doran_jax.load_run(str(run)).adapter)
+
+
+def doran(*arguments):
+    main([str(argument) for argument in arguments])
+
+
+def refusal(*arguments):
+    """The message with which a command fails."""
+    with pytest.raises(SystemExit) as stopped:
+        doran(*arguments)
+    assert stopped.value.code
+    return str(stopped.value.code)
+
+
+# PyTorch is only the tests' oracle. Hiding it shows that the product runs without it, and starts seconds sooner.
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+
+
+def spawn(*arguments, devices=1, code="from doran_jax.cli import main; main()"):
+    """The command line, or other code, in a process of its own with simulated devices."""
+    return subprocess.Popen(
+        [sys.executable, "-c", WITHOUT_TORCH + code, *map(str, arguments)],
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, succeeds=True):
+    try:
+        output = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    assert (process.returncode == 0) == succeeds, output
+    return output
