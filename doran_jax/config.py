@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from doran_jax.errors import require
 
-Method = Literal["lora", "dora", "tau_dora", "doran"]
+Method = Literal["lora", "dora", "tau_dora", "doran", "vera", "prefix", "parallel", "full"]
 DType = Literal["bfloat16", "float32"]
 Template = Literal["alpaca", "plain", "chat"]
 Protocol = Literal["likelihood", "published"]
@@ -50,7 +50,7 @@ class AdapterConfig(Section):
 
     method: Method = "doran"
     rank: int | None = None
-    """Default: 32 for text, otherwise 8."""
+    """Default: 32 for text, otherwise 8. It also sizes vera (256), prefix (its slots) and parallel (its units)."""
     alpha: float | None = None
     """The update is scaled by alpha / rank. Default: twice the rank for text, otherwise the rank."""
     dropout: float | None = None
@@ -89,7 +89,7 @@ class DataConfig(Section):
     """What is trained on."""
 
     train: str | None = None
-    """A data file or folder, or builtin:bookings or builtin:commonsense."""
+    """A file or folder; builtin:bookings or builtin:commonsense; or tfds:NAME, vtab:TASK or fgvc:SET."""
     eval: str | None = "auto"
     """Held-out data. auto takes the test split that comes with data.train, if there is one."""
     max_length: int = 2048
@@ -100,9 +100,13 @@ class DataConfig(Section):
     """Put the loss on the prompt as well as on the response."""
     columns: tuple[str, ...] = ()
     """Your names for the columns, such as prompt=Question completion=Answer."""
+    image_size: int | None = None
+    """Pixels along each side. Default: the checkpoint's."""
+    augment: bool = False
+    """Train on random crops and flips, and evaluate on central crops."""
 
     def __post_init__(self) -> None:
-        self.check("data.")
+        self.check("data.", positive="image_size")
         names = ("instruction", "input", "output", "answer", "prompt", "completion", "messages", "text")
         for pair in self.columns:
             ours, _, theirs = pair.partition("=")

@@ -31,6 +31,15 @@ def read_json(path: os.PathLike[str] | str) -> Any:
         raise UserError(f"{path} is not valid JSON: {error}") from None
 
 
+def read_lines(path: Path) -> list[tuple[str, str]]:
+    """Each line that is not blank, stripped, after its place for messages."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return [(f"{path}, line {number}", line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
+
+
 def write_text(path: os.PathLike[str] | str, text: str) -> None:
     """A reader finds the old file or the new one, never a part. Object stores give that by themselves."""
     if is_remote(path):

@@ -15,3 +15,16 @@ def commonsense(model: str, workdir: str, hidden: int, targets: tuple[str, ...] 
         optim=OptimConfig(learning_rate=1e-4, schedule="linear", warmup_steps=100),
         eval=EvalConfig(protocols=("published", "likelihood")),
     )
+
+
+def image_classification(source: str, workdir: str, augment: bool) -> Config:
+    """Tables 1, 2 and 4. The paper tunes the learning rate and weight decay for each task; these are on its grid."""
+    return Config(
+        model="google/vit-base-patch16-224-in21k",
+        workdir=workdir,
+        batch_size=64,
+        epochs=100,
+        adapter=AdapterConfig(method="doran", hidden=16),
+        data=DataConfig(train=source, augment=augment),
+        optim=OptimConfig(learning_rate=5e-3, weight_decay=1e-4, schedule="cosine", warmup_steps=100),
+    )

@@ -17,3 +17,21 @@ class LowRankKernel:
     seed: UInt32[Array, "2"] | None = None
     """Of the dropout mask. Without one, nothing is dropped."""
     dropout: float = struct.field(pytree_node=False, default=0.0)
+
+
+@struct.dataclass
+class Memory:
+    """Keys and values that every query of an attention block sees. It stands under the name `memory`."""
+
+    keys: Float[Array, "slots kv_width"]
+    values: Float[Array, "slots kv_width"]
+
+
+@struct.dataclass
+class Branch:
+    """A ReLU bottleneck beside an MLP, whose output is added to the MLP's. It stands under the name `branch`."""
+
+    down: Float[Array, "width rank"]
+    down_bias: Float[Array, " rank"]
+    up: Float[Array, "rank width"]
+    up_bias: Float[Array, " width"]

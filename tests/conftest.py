@@ -5,6 +5,7 @@ import tempfile
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["HF_HOME"] = _cache.name
+os.environ["TFDS_DATA_DIR"] = os.path.join(_cache.name, "tfds")
 os.environ["HF_HUB_OFFLINE"] = "1"
 
 import jax
@@ -47,3 +48,24 @@ def trained(flags, sums, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"
     tiny.doran("train", *flags, "--data.eval", sums, "--workdir", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    return tiny.vision_model(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("my photos")
+    tiny.photos(folder / "train", 7, seed=0)
+    tiny.photos(folder / "test", 3, seed=1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vision_flags(vit, photos):
+    return [
+        *("--model", vit, "--data.train", photos, "--dtype", "float32", "--batch-size", 8, "--steps", 12),
+        *("--adapter.rank", 4, "--adapter.alpha", 6, "--optim.learning-rate", 0.02, "--checkpoint-every", 4),
+    ]

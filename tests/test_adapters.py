@@ -21,6 +21,7 @@ SETTINGS = [
     {"method": "doran"},
     {"method": "doran", "tau": "none"},
     {"method": "doran", "tau": "fixed"},
+    {"method": "vera"},
 ]
 each_method = pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: "-".join(settings.values()))
 

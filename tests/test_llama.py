@@ -84,7 +84,7 @@ def test_damaged_or_pickled_weights_are_refused(llama, tmp_path):
 
 
 PROMPTS = [tiny.tokens(1, length, seed=length)[0].tolist() for length in (3, 70, 11, 1, 20, 33, 5, 64, 9)]
-STOPS = list(range(1, 272, 9))  # Many, so that sequences end at different steps.
+STOPS = list(range(1, 272, 5))  # Many, so that sequences end at different steps.
 
 
 @pytest.mark.parametrize("beams", [1, 4])

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+from PIL import Image
 
 import doran_jax
 from doran_jax.cli import main
@@ -69,13 +70,36 @@ def language_model(folder, kind="llama", seed=0, shard_size="1GB", dtype="float3
     return Path(folder)
 
 
-def reference(folder):
+def vision_model(folder, kind="ViTModel", **saving):
+    import transformers
+
+    shape = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.ViTConfig(image_size=16, patch_size=4, **shape)
+    randomise(getattr(transformers, kind)(config), seed=0).save_pretrained(folder, **saving)
+    processor = {"size": 16, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
+    (Path(folder) / "preprocessor_config.json").write_text(json.dumps(processor))
+    return Path(folder)
+
+
+COLOURS = {"blue": (30, 30, 200), "dark green": (20, 120, 20), "red": (200, 30, 30)}
+
+
+def photos(folder, count, seed):
+    """Class folders of noisy colour patches, of many shapes."""
+    draw = np.random.default_rng(seed)
+    for name, colour in COLOURS.items():
+        (folder / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = draw.normal(colour, 40, (*draw.integers(12, 40, 2), 3)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{index}.png")
+    return folder
+
+
+def reference(folder, kind="AutoModelForCausalLM"):
     import torch
     import transformers
 
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
+    model, loading = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
     return model.eval()
 
@@ -147,8 +171,11 @@ def refusal(*arguments):
     return str(stopped.value.code)
 
 
-# PyTorch is only the tests' oracle. Hiding it shows that the product runs without it, and starts seconds sooner.
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+# PyTorch is only the tests' oracle. Hidden from transformers, it does not add seconds to each start.
+WITHOUT_TORCH = """
+import importlib.util
+importlib.util.find_spec = lambda name, *a, find=importlib.util.find_spec: None if name == "torch" else find(name, *a)
+"""
 
 
 def spawn(*arguments, devices=1, code="from doran_jax.cli import main; main()"):

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters import hypernetwork, magnitude
 from doran_jax.adapters.norm import column_norms, squared_column_norms
-from doran_jax.adapters.targets import Weights, find_targets, matching, matrix_shape
+from doran_jax.adapters.targets import Weights, find_targets, matching, matrix_shape, uniform_factor
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import require
 from doran_jax.structs import LowRankKernel
@@ -49,7 +49,7 @@ def _init_kernel(
 ) -> tuple[Tree, Tree]:
     (inputs, outputs), dtype = shape, jnp.promote_types(w.dtype, jnp.float32)
     factor_key, trunk_key = jax.random.split(jax.random.fold_in(key, index))
-    a = jax.random.uniform(factor_key, (inputs, config.r), dtype, -(inputs**-0.5), inputs**-0.5)
+    a = uniform_factor(factor_key, inputs, config.r, dtype)
     leaves = {} if config.method == "lora" else magnitude.init(w.reshape(shape), config)
     if w2b_shape is None:
         return leaves | {"a": a, "b": jnp.zeros((config.r, outputs), dtype)}, None

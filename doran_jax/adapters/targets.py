@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import jax
+from jaxtyping import Array, Float
+
 from doran_jax.errors import require
 from doran_jax.trees import parent
 
@@ -38,3 +41,8 @@ def matrix_shape(weights: Weights, module: str) -> tuple[int, int]:
         axes = bias.ndim
         require(shape[-axes:] == bias.shape, f"{module} looks like a stack of scanned layers, which is unsupported.")
     return math.prod(shape[:-axes]), math.prod(shape[-axes:])
+
+
+def uniform_factor(key: Array, inputs: int, outputs: int, dtype: Any = float) -> Float[Array, "inputs outputs"]:
+    """Uniform in +-1/sqrt(inputs), as LoRA's A is."""
+    return jax.random.uniform(key, (inputs, outputs), dtype, -(inputs**-0.5), inputs**-0.5)

@@ -8,7 +8,7 @@ import jax
 from flax.core import meta
 from jaxtyping import Array
 
-from doran_jax.adapters import low_rank
+from doran_jax.adapters import full, low_rank, parallel, prefix, vera
 from doran_jax.adapters.norm import exact_matmul
 from doran_jax.adapters.targets import Weights
 from doran_jax.config import AdapterConfig
@@ -16,13 +16,23 @@ from doran_jax.errors import UserError
 from doran_jax.structs import LowRankKernel
 from doran_jax.trees import Tree, by_path
 
-METHODS: dict[str, Any] = dict.fromkeys(("lora", "dora", "tau_dora", "doran"), low_rank)
+METHODS: dict[str, Any] = {
+    **dict.fromkeys(("lora", "dora", "tau_dora", "doran"), low_rank),
+    "vera": vera,
+    "prefix": prefix,
+    "parallel": parallel,
+    "full": full,
+}
 """Each method is a module with `init(key, weights, config)` and `emit(weights, adapter, config)`."""
 
 
-def init(key: Array, base: Tree, config: AdapterConfig) -> Tree:
-    """Makes the trainable tree for any Flax parameter tree. Attached at once, it gives the base model."""
-    return METHODS[config.method].init(key, by_path(meta.unbox(base)), config)
+def init(key: Array, base: Tree, config: AdapterConfig, weights: Mapping[str, Array] | None = None) -> Tree:
+    """Makes the trainable tree for any Flax parameter tree. Prefixes aside, it starts as the base model.
+
+    `weights` are parameters to train whole, such as a new head, by path. They replace or join the base's.
+    """
+    adapter = METHODS[config.method].init(key, by_path(meta.unbox(base)), config)
+    return adapter | {"weights": {**adapter.get("weights", {}), **weights}} if weights else adapter
 
 
 def attach(base: Tree, adapter: Tree, config: AdapterConfig, dropout_key: Array | None = None) -> Tree:
@@ -49,7 +59,7 @@ def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, An
     The train step differentiates this once, however many micro-batches use the result.
     """
     try:
-        return METHODS[config.method].emit(weights, adapter, config)
+        return METHODS[config.method].emit(weights, adapter, config) | adapter.get("weights", {})
     except KeyError as missing:
         raise UserError(f"The adapter does not fit this base model and method: {missing} is missing.") from None
 
@@ -69,7 +79,7 @@ def _with_change(node: Any, path: list[str], change: Any) -> Any:
         wraps = isinstance(change, LowRankKernel)
         return dataclasses.replace(change, w=jax.lax.stop_gradient(node)) if wraps else change
     key = next((key for key in node if str(key) == path[0]), path[0])  # NNX numbers its lists with ints.
-    return {**node, key: _with_change(node.get(key), path[1:], change)}
+    return {**node, key: _with_change(node.get(key, {}), path[1:], change)}
 
 
 @jax.jit

@@ -13,6 +13,8 @@ COMMANDS = {
     "plan": ("train:plan", "Show parameters, memory and data without loading weights"),
     "eval": ("use:evaluate", "Evaluate a run, a model or a PEFT adapter"),
     "generate": ("use:generate", "Answer prompts with a run"),
+    "predict": ("use:predict", "Classify images with a run"),
+    "prepare": ("train:prepare", "Download and convert a TFDS, VTAB-1K or FGVC dataset"),
     "export": ("use:export", "Write a PEFT adapter or a merged model"),
 }
 USAGE = "\n".join(

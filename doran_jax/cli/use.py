@@ -119,13 +119,33 @@ class Generate(Subject):
 
 def generate(flags: list[str]) -> None:
     options = parse(Generate, "generate", flags)
-    lines = options.prompts.read_text(encoding="utf-8-sig").split("\n") if options.prompts else []
-    prompts = options.prompt + [line for line in lines if line.strip()]
+    from doran_jax.files import read_lines
+
+    prompts = options.prompt + [line for _, line in (read_lines(options.prompts) if options.prompts else [])]
     require(prompts, "Give --prompt or --prompts.")
     names = ("max_new_tokens", "beams", "temperature", "top_k", "top_p", "seed", "batch_size")
     answers = options.open().generate(prompts, **{name: getattr(options, name) for name in names})
     for prompt, answer in zip(prompts, answers, strict=True):
         log.info(json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) if options.json else answer)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Subject):
+    """Classify images. Prints each file, its label and that label's probability."""
+
+    images: tyro.conf.Positional[tuple[str, ...]]
+    json: bool = False
+    """Print one JSON object for each image."""
+
+
+def predict(flags: list[str]) -> None:
+    options = parse(Predict, "predict", flags)
+    for row in options.open().predict(options.images):
+        log.info(
+            json.dumps(row, ensure_ascii=False)
+            if options.json
+            else "{image}\t{prediction}\t{probability:.3f}".format(**row)
+        )
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def needs_download(source: str) -> bool:
 
 def absolute(source: str | None) -> str | None:
     """So that a run can be evaluated from any directory."""
-    if source is None or source == "auto" or source.startswith(("builtin:", "tfds:")):
+    if source is None or source == "auto" or source.startswith(("builtin:", "tfds:", "vtab:", "fgvc:")):
         return source
     return os.path.abspath(os.path.expanduser(source))
 

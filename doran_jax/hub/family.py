@@ -22,6 +22,8 @@ class Family:
     """Regular expressions that turn a dotted parameter path into the name that transformers gives it."""
     stored_renames: Renames = ()
     """From that name to the one in checkpoints, where they differ."""
+    head: tuple[str, ...] = ()
+    """The paths of a classifier, which is no part of the base model."""
 
     def module_name(self, path: str) -> str:
         return _rename(path.replace("/", "."), (*self.renames, (r"\.(kernel|scale)$", ".weight")))

@@ -14,13 +14,11 @@ from doran_jax.hub.pretrained import Pretrained, is_flipped
 SHARD_BYTES = 2 * 2**30
 
 
-def write_model(
-    folder: Path, pretrained: Pretrained, parameters: Iterable[tuple[str, Array]], settings: dict[str, Any]
-) -> None:
-    """Streams `(path, array)` pairs into shards, holding one shard at a time. `settings` go into config.json."""
+def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tuple[str, Array]]) -> None:
+    """Streams `(path, array)` pairs into shards, holding one shard at a time."""
     shards: list[list[str]] = []
     pending: dict[str, np.ndarray] = {}
-    total, dtype = 0, ""
+    total = 0
 
     def flush() -> None:
         save_file(pending, folder / f"{len(shards)}.partial", metadata={"format": "pt"})
@@ -31,7 +29,7 @@ def write_model(
         if pending and sum(tensor.nbytes for tensor in pending.values()) + array.nbytes > SHARD_BYTES:
             flush()
         pending[pretrained.family.stored_name(path)] = np.ascontiguousarray(array.T if is_flipped(path) else array)
-        total, dtype = total + array.nbytes, array.dtype.name if array.ndim > 1 else dtype
+        total += array.nbytes
     flush()
 
     names = [f"model-{index + 1:05}-of-{len(shards):05}.safetensors" for index in range(len(shards))]
@@ -44,5 +42,8 @@ def write_model(
         )
     for index, name in enumerate(names):
         (folder / f"{index}.partial").rename(folder / name)
-    config = {key: value for key, value in pretrained.config.items() if key not in ("auto_map", "_name_or_path")}
-    write_json(folder / "config.json", config | settings | {"dtype": dtype, "torch_dtype": dtype})
+
+
+def write_config(folder: Path, pretrained: Pretrained, settings: dict[str, Any]) -> None:
+    stale = ("auto_map", "_name_or_path", "num_labels", "problem_type")
+    write_json(folder / "config.json", {k: v for k, v in pretrained.config.items() if k not in stale} | settings)

@@ -35,16 +35,24 @@ class Factors(NamedTuple):
     magnitude: Any | None
 
 
-def write_adapter(folder: Path, pretrained: Pretrained, factors: dict[str, Factors], config: AdapterConfig) -> None:
-    tensors, modules = {}, {module: _module_name(pretrained, module) for module in factors}
+class Adapter(NamedTuple):
+    factors: dict[str, Factors]
+    head: dict[str, Any]
+    config: AdapterConfig
+
+
+def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter) -> None:
+    factors, head, config = adapter
+    tensors = {PREFIX + pretrained.family.module_name(path): leaf for path, leaf in head.items()}
+    modules = {module: _module_name(pretrained, module) for module in factors}
     for module, leaves in factors.items():
-        for key, leaf in zip(_keys(modules[module]), leaves, strict=True):
-            if leaf is not None:
-                tensors[key] = np.ascontiguousarray(np.asarray(leaf, np.float32).T)
-    save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        tensors |= {key: leaf for key, leaf in zip(_keys(modules[module]), leaves, strict=True) if leaf is not None}
+    flipped = {key: np.ascontiguousarray(np.asarray(leaf, np.float32).T) for key, leaf in tensors.items()}
+    save_file(flipped, folder / WEIGHTS, metadata={"format": "pt"})
     settings = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": None if head else "CAUSAL_LM",
+        "modules_to_save": sorted({_module_name(pretrained, parent(path)) for path in head}) or None,
         "base_model_name_or_path": pretrained.source.name,
         "revision": pretrained.source.commit,
         "r": config.r,
@@ -57,11 +65,12 @@ def write_adapter(folder: Path, pretrained: Pretrained, factors: dict[str, Facto
     write_json(folder / CONFIG, settings)
 
 
-def read_adapter(name: str, pretrained: Pretrained) -> tuple[dict[str, Factors], AdapterConfig]:
-    source = Source.find(name, marker=CONFIG)
+def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
+    name = source.name
     config = _adapter_config(source.json(CONFIG), name)
     tensors = Tensors([source.folder(WEIGHTS) / WEIGHTS])
-    factors, unread = {}, set(tensors.shapes)
+    head = pretrained.read_head(tensors, PREFIX)
+    factors, unread = {}, set(tensors.shapes) - {PREFIX + pretrained.family.module_name(path) for path in head}
     for module, (inputs, outputs) in _matrices(pretrained).items():
         keys = _keys(_module_name(pretrained, module))[: 3 if config.method == "dora" else 2]
         if keys[0] in unread:
@@ -73,7 +82,7 @@ def read_adapter(name: str, pretrained: Pretrained) -> tuple[dict[str, Factors],
             unread -= set(keys)
     require(not unread, f"{name} holds tensors that are not implemented or not in this model: {sorted(unread)[:3]}.")
     require(factors, f"{name} adapts nothing.")
-    return factors, config
+    return Adapter(factors, head, config)
 
 
 def _adapter_config(settings: dict[str, Any], name: str) -> AdapterConfig:

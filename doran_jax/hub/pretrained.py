@@ -6,17 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from doran_jax.errors import UserError, require
-from doran_jax.hub import llama
+from doran_jax.hub import llama, vit
 from doran_jax.hub.source import WEIGHT_FILES, Source
 from doran_jax.hub.tensors import Tensors
 from doran_jax.models.settings import Compute
 from doran_jax.trees import Tree, by_path, map_by_path
 
-FAMILIES = {kind: family for family in (llama.FAMILY,) for kind in family.model_types}
+FAMILIES = {kind: family for family in (llama.FAMILY, vit.FAMILY) for kind in family.model_types}
 
 
 def load_model(name: str, dtype: str = "float32", revision: str | None = None) -> tuple[Any, Tree]:
@@ -60,6 +61,15 @@ class Pretrained:
             stored = jax.make_array_from_callback(shape, layout, functools.partial(self.tensors.read, name))
         # Waiting keeps one tensor in flight, where dispatch would otherwise queue a second copy of the model.
         return _converter(flipped, jnp.dtype(dtype or stored.dtype), sharding)(stored).block_until_ready()
+
+    def read_head(self, tensors: Tensors, prefix: str = "") -> dict[str, np.ndarray]:
+        """As much of the family's classifier as `tensors` has."""
+        names = {path: prefix + self.family.module_name(path) for path in self.family.head}
+        return {path: tensors.read(name).T.astype(np.float32) for path, name in names.items() if name in tensors.shapes}
+
+    def stored_dtype(self) -> str:
+        kernel = next(name for path, name in self.names.items() if is_flipped(path))
+        return self.tensors.read(kernel, slice(1)).dtype.name
 
     def fingerprint(self) -> str:
         return self.tensors.fingerprint([self.names[path] for path in sorted(self.names)])

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from doran_jax.models.attention import attend
 from doran_jax.models.cache import Cache
 from doran_jax.models.dense import Dense
+from doran_jax.models.extras import with_branch, with_memory
 from doran_jax.models.matmul import matmul, wide
 from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
@@ -84,7 +85,7 @@ class Attention(nn.Module):
             cache = cache.write(k, v, slot)
             k, v = cache.keys, cache.values
             compute = dataclasses.replace(compute, dtype=k.dtype.name, attention="portable")
-        out = attend(q, k, v, visible, compute, causal=cache is None).reshape(len(x), -1)
+        out = attend(q, *with_memory(self, k, v, visible), compute, causal=cache is None).reshape(len(x), -1)
         return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
 
 
@@ -97,7 +98,7 @@ class MLP(nn.Module):
         arch, dtype = self.arch, self.compute.dtype
         gate = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="gate")(x)
         up = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="up")(x)
-        return Dense(arch.width, arch.mlp_bias, dtype, name="down")(nn.silu(gate) * up)
+        return with_branch(self, x, Dense(arch.width, arch.mlp_bias, dtype, name="down")(nn.silu(gate) * up), dtype)
 
 
 class Layer(nn.Module):

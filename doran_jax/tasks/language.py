@@ -28,14 +28,18 @@ from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
 
+LEARNING_RATES = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}
+
 
 class LanguageTask(Task):
     def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
-        adapter = config.adapter.with_defaults(rank=32, dropout=0.05, heads=pretrained.arch.heads)
+        arch, method = pretrained.arch, config.adapter.method
+        rank = {"vera": 256, "prefix": 28, "parallel": min(arch.width // 16, 256)}.get(method, 32)
+        adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, heads=arch.heads)
         config = dataclasses.replace(
             config.with_defaults(epochs=3),
             adapter=adapter.with_defaults(alpha=2 * adapter.r),
-            optim=config.optim.with_defaults(learning_rate=3e-4, schedule="linear"),
+            optim=config.optim.with_defaults(learning_rate=LEARNING_RATES.get(method, 3e-4), schedule="linear"),
         )
         super().__init__(pretrained, config, facts)
 
@@ -72,10 +76,7 @@ class LanguageTask(Task):
         return PackedText(corpus, self.encoder.tokenizer)
 
     def held_out_data(self) -> list[language_evaluation.Question] | None:
-        source, train = self.config.data.eval, self.config.data.train
-        if source == "auto":
-            source = train if train and sources.has_test_split(train) else None
-        if source is None:
+        if (source := self.held_out_source(sources.has_test_split)) is None:
             return None
         tasks = self._tasks(source, "test")
         questions = language_evaluation.prepare(tasks, self.encoder, self.config.eval.limit, self.config.seed)

@@ -9,8 +9,9 @@ from doran_jax.errors import UserError
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import Task
+from doran_jax.tasks.vision import VisionTask
 
-TASKS: dict[str, type[Task]] = {"language": LanguageTask}
+TASKS: dict[str, type[Task]] = {"language": LanguageTask, "vision": VisionTask}
 
 
 def make_task(config: Config, facts: dict[str, Any] | None = None) -> Task:

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from jaxtyping import Array
 from doran_jax.config import Config
 from doran_jax.errors import require
 from doran_jax.hub.pretrained import Pretrained
+from doran_jax.hub.source import Source
 from doran_jax.models.settings import Compute
 from doran_jax.trees import Tree
 
@@ -80,6 +81,19 @@ class Task(abc.ABC):
     def row_length(self) -> int:
         """The longest row that any data could need."""
 
+    def adopt_facts(self, source: Source) -> None:  # noqa: B027
+        """For a model or adapter that is not a run: takes from its files what a run would have stored."""
+
+    def new_weights(self) -> dict[str, Array]:
+        """Parameters that the base model lacks, by path. Every method trains them whole."""
+        return {}
+
+    def held_out_source(self, has_test_split: Callable[[str], bool]) -> str | None:
+        data = self.config.data
+        if data.eval != "auto":
+            return data.eval
+        return data.train if data.train and has_test_split(data.train) else None
+
     @abc.abstractmethod
     def training_data(self) -> TrainingData: ...
 
@@ -98,3 +112,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def export_extras(self, folder: Path) -> dict[str, Any]:
         """Writes what an exported model needs beside its weights, and returns additions to its config.json."""
+
+    def merged_weight(self, path: str, weight: Array) -> Array:
+        """With `merged_settings`, fits a merged model to the inputs that the run was trained on."""
+        return weight
+
+    def merged_settings(self) -> dict[str, Any]:
+        return {}

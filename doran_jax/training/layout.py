@@ -67,5 +67,5 @@ class Layout:
 
     def _new_state(self, base: Tree) -> State:
         config = self.task.config
-        adapter = transform.init(jax.random.key(config.seed), base, config.adapter)
+        adapter = transform.init(jax.random.key(config.seed), base, config.adapter, self.task.new_weights())
         return State(adapter, adamw(Rates()).init(adapter))

@@ -12,10 +12,12 @@ from doran_jax.adapters import low_rank, transform
 from doran_jax.config import AdapterConfig, Config
 from doran_jax.errors import UserError, require
 from doran_jax.hub import peft
+from doran_jax.hub.source import Source
 from doran_jax.models.search import Decoding
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Evaluation, Task
+from doran_jax.tasks.vision import VisionTask
 from doran_jax.training import checkpoints, sharding
 from doran_jax.training.folder import RunFolder, differences, model_identity
 from doran_jax.training.layout import Layout
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 class Run:
     """A model and its adapter. The base weights are read when first needed."""
 
-    def __init__(self, layout: Layout, adapter: Tree | None, adapter_config: AdapterConfig) -> None:
+    def __init__(self, layout: Layout, adapter: Tree, adapter_config: AdapterConfig) -> None:
         self.layout, self.task, self.adapter, self.adapter_config = layout, layout.task, adapter, adapter_config
         self.model = self.task.model()
 
@@ -35,8 +37,7 @@ class Run:
     def params(self) -> Tree:
         """Merged, for `run.model.apply({"params": run.params}, ...)`."""
         with jax.set_mesh(self.layout.devices):
-            base = self.layout.load_base()
-            return base if self.adapter is None else merge_in_place(base, self.adapter, self.adapter_config)
+            return merge_in_place(self.layout.load_base(), self.adapter, self.adapter_config)
 
     def evaluate(self) -> Evaluation:
         held_out = self.task.held_out_data()
@@ -53,6 +54,14 @@ class Run:
         settings = Decoding(**decoding)
         with jax.set_mesh(self.layout.devices):
             return self.task.generate(self.params, prompts, settings, batch_size, seed)
+
+    def predict(self, images: Sequence[str]) -> list[dict[str, Any]]:
+        """For each image file: its `image` name, its `prediction`, and that label's `probability`."""
+        if not isinstance(self.task, VisionTask):
+            raise UserError("This is not an image classifier. Use `doran generate`.")
+        require(images and not isinstance(images, str), "Give a list of one or more image files.")
+        with jax.set_mesh(self.layout.devices):
+            return self.task.predict(self.params, images)
 
 
 def load_run(path: str, model: str | None = None, dtype: str | None = None) -> Run:
@@ -82,19 +91,19 @@ def open_run(path: str, adjust: Callable[[Config], Config]) -> Run:
 
 def open_model(config: Config, peft_adapter: str | None) -> Run:
     task = make_task(config)
-    layout = Layout(task)
-    if peft_adapter is None:
-        return Run(layout, None, config.adapter)
-    return Run(layout, *_from_peft(task, peft_adapter))
-
-
-def _from_peft(task: Task, name: str) -> tuple[Tree, AdapterConfig]:
-    factors, config = peft.read_adapter(name, task.pretrained)
+    pretrained = task.pretrained
+    adapter = peft.Adapter({}, {}, AdapterConfig(method="lora"))
+    source = Source.find(peft_adapter, marker=peft.CONFIG) if peft_adapter else pretrained.source
+    if peft_adapter:
+        adapter = peft.read_adapter(source, pretrained)
+    task.adopt_facts(source if adapter.head else pretrained.source)
+    head = adapter.head or pretrained.read_head(pretrained.tensors)
+    require(len(head) == len(pretrained.family.head), f"{source.name} has no classifier. Train one with `doran train`.")
     kernels = {
-        module: low_rank.from_factors(task.pretrained.read(f"{module}/kernel", task.config.dtype), *leaves)
-        for module, leaves in factors.items()
+        module: low_rank.from_factors(pretrained.read(f"{module}/kernel", config.dtype), *leaves)
+        for module, leaves in adapter.factors.items()
     }
-    return jax.device_get({"kernels": kernels}), config
+    return Run(Layout(task), jax.device_get({"kernels": kernels, "weights": head}), adapter.config)
 
 
 def merge_in_place(base: Tree, adapter: Tree, config: AdapterConfig) -> Tree:

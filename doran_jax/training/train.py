@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from doran_jax.adapters.masking import count_trainable
+from doran_jax.adapters.transform import overlay
 from doran_jax.config import Config
 from doran_jax.data.order import steps_per_epoch
 from doran_jax.errors import require
@@ -59,7 +60,7 @@ def train(config: Config) -> dict[str, Any] | None:
         else:
             state = layout.initial_state(base)
             if held_out is not None and config.eval.before:
-                log.info(f"Before training: {task.evaluate(base, held_out).summary}")
+                log.info(f"Before training: {task.evaluate(overlay(base, task.new_weights()), held_out).summary}")
         if done < loop.steps:
             state = loop.run(base, state, done)
         if held_out is None:

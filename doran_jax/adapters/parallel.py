@@ -1,0 +1,32 @@
+"""The scaled parallel adapter (He et al., 2022): a bottleneck of `rank` units beside each MLP."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from doran_jax.adapters.targets import Weights, find_targets, matrix_shape, uniform_factor
+from doran_jax.config import AdapterConfig
+from doran_jax.structs import Branch
+from doran_jax.trees import Tree, parent
+
+
+def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
+    bottlenecks = {}
+    for index, module in enumerate(find_targets(weights, ("down",))):
+        width = matrix_shape(weights, module)[1]
+        bottlenecks[parent(module)] = {
+            "down": uniform_factor(jax.random.fold_in(key, index), width, config.r),
+            "down_bias": jnp.zeros(config.r),
+            "up": jnp.zeros((config.r, width)),
+            "up_bias": jnp.zeros(width),
+        }
+    return {"bottlenecks": bottlenecks}
+
+
+def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Branch]:
+    return {
+        f"{block}/branch": Branch(
+            own["down"], own["down_bias"], own["up"] * config.scale, own["up_bias"] * config.scale
+        )
+        for block, own in adapter["bottlenecks"].items()
+    }

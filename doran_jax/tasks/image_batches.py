@@ -1,0 +1,82 @@
+"""Images as rows: batches for training, and log-probabilities for scoring."""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+from tqdm import tqdm
+
+from doran_jax.data.image_loader import ImageLoader
+from doran_jax.mesh import ROW_AXES, axis_size, put_rows, replicate
+from doran_jax.models.vit import ViT
+from doran_jax.tasks.task import Batch, TrainingData
+from doran_jax.trees import Tree
+
+
+class ImageRows(NamedTuple):
+    """Pixels travel as bytes, a quarter of their size, with the `scale` and `shift` that normalise them."""
+
+    pixels: np.ndarray
+    scale: np.ndarray
+    shift: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    """Zero in the rows that fill a short batch."""
+
+    @classmethod
+    def of(cls, loader: ImageLoader, positions: Any, multiple: int, seed: Sequence[int] | None = None) -> "ImageRows":
+        settings, count = loader.preprocessing, len(positions)
+        per_channel = np.divide([[settings.rescale] * 3, np.negative(settings.mean)], settings.std).astype(np.float32)
+        scale, shift = np.broadcast_to(per_channel[:, None, None, None], (2, count, 1, 1, 3))
+        fields = loader.pixels(positions, seed), scale, shift, loader.labels[positions], np.ones(count, np.float32)
+        return cls(*(np.pad(field, [(0, -count % multiple)] + [(0, 0)] * (field.ndim - 1)) for field in fields))
+
+
+def class_log_probs(model: ViT, params: Tree, rows: ImageRows) -> Float[Array, "rows classes"]:
+    return jax.nn.log_softmax(model.apply({"params": params}, rows.pixels * rows.scale + rows.shift))  # type: ignore[arg-type]
+
+
+def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int) -> np.ndarray:
+    """`[images, classes]` log-probabilities, with each batch decoded while the one before it runs."""
+    shards, budget = axis_size(*ROW_AXES), 1024 if jax.default_backend() == "cpu" else 16384
+    at_once = shards * min(max(budget // tokens, 1), -(-len(loader) // shards))
+    parts, scores = np.split(np.arange(len(loader)), range(at_once, len(loader), at_once)), []
+    with ThreadPoolExecutor(1) as worker:
+        upcoming = worker.submit(ImageRows.of, loader, parts[0], at_once)
+        for following in tqdm([*parts[1:], None], desc="Scoring", leave=False, disable=None):
+            rows = upcoming.result()
+            if following is not None:
+                upcoming = worker.submit(ImageRows.of, loader, following, at_once)
+            scores.append(np.asarray(_score_rows(model, params, put_rows(rows))))
+    return np.concatenate(scores)[: len(loader)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score_rows(model: ViT, params: Tree, rows: ImageRows) -> Array:
+    return replicate(class_log_probs(model, params, rows))
+
+
+class ImageBatches(TrainingData):
+    def __init__(self, loader: ImageLoader, tokens: int, seed: int) -> None:
+        self.loader, self.tokens, self.seed = loader, tokens, seed
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def fingerprint(self) -> str:
+        return self.loader.fingerprint
+
+    def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
+        return {self.tokens: [len(batch) for batch in batches]}
+
+    def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
+        made = ImageRows.of(self.loader, indices, rows, (self.seed % 2**32, step))
+        return Batch(made, len(indices), {"examples": len(indices)})
+
+    def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
+        counts = np.bincount(self.loader.labels, minlength=len(self.loader.images.classes))
+        return {"examples": len(self), "classes": len(counts), "smallest_class": int(counts.min())}

@@ -1,0 +1,162 @@
+"""Image classification."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from doran_jax.config import Config
+from doran_jax.data.image_loader import ImageLoader
+from doran_jax.data.image_sources import ImageSet, has_test_split, open_images
+from doran_jax.data.images import Preprocessing
+from doran_jax.data.order import sample
+from doran_jax.errors import require
+from doran_jax.files import write_json
+from doran_jax.hub.pretrained import Pretrained
+from doran_jax.hub.source import Source
+from doran_jax.models.search import pick
+from doran_jax.models.vit import resize_positions
+from doran_jax.tasks.image_batches import ImageBatches, ImageRows, class_log_probs, score
+from doran_jax.tasks.task import Evaluation, Task
+from doran_jax.trees import Tree
+
+PROCESSOR_FILE = "preprocessor_config.json"
+RANKS = {"vera": 256}
+LEARNING_RATES = {"vera": 1e-2, "prefix": 1e-2, "full": 1e-4}
+
+
+class VisionTask(Task):
+    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
+        arch, method = pretrained.arch, config.adapter.method
+        adapter = config.adapter.with_defaults(rank=RANKS.get(method, 8), dropout=0.0, heads=arch.heads)
+        config = dataclasses.replace(
+            config.with_defaults(epochs=20),
+            adapter=adapter.with_defaults(alpha=adapter.r),
+            data=config.data.with_defaults(image_size=arch.image_size),
+            optim=config.optim.with_defaults(learning_rate=LEARNING_RATES.get(method, 5e-3), schedule="cosine"),
+        )
+        self.size = config.data.image_size or 0
+        require(self.size % arch.patch_size == 0, f"--data.image-size must be a multiple of {arch.patch_size}.")
+        super().__init__(pretrained, config, facts)
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:  # type: ignore[override]
+        labels = self._training_images.classes if self.config.data.train and not self.stored_facts else []
+        return self.stored_facts or self._facts(labels, self.pretrained.source, self.size, self.config.data.augment)
+
+    def adopt_facts(self, source: Source) -> None:
+        settings, processor = source.json("config.json"), source.json(PROCESSOR_FILE)
+        labels = [name for _, name in sorted(settings.get("id2label", {}).items(), key=lambda pair: int(pair[0]))]
+        require(labels, f"{source.name} has no classifier with label names. Train one with `doran train`.")
+        crop = processor.get("do_center_crop", False)
+        size = processor.get("crop_size" if crop else "size", self.size)
+        self.stored_facts = self._facts(labels, source, size["height"] if isinstance(size, dict) else size, crop)
+
+    @staticmethod
+    def _facts(labels: list[str], source: Source, size: int, crop: bool) -> dict[str, Any]:
+        preprocessing = Preprocessing.of_checkpoint(source.json(PROCESSOR_FILE), size, crop)
+        return {"labels": labels, "preprocessing": dataclasses.asdict(preprocessing)}
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(**self.facts["preprocessing"])
+
+    @property
+    def row_length(self) -> int:
+        return 1 + self._grid**2
+
+    def new_weights(self) -> dict[str, Array]:
+        classes = len(self.facts["labels"])
+        return {"head/kernel": jnp.zeros((self.pretrained.arch.width, classes)), "head/bias": jnp.zeros(classes)}
+
+    def training_data(self) -> ImageBatches:
+        images = self._training_images
+        require(len(set(images.labels)) > 1, f"{self.config.data.train} has one class; a classifier needs two.")
+        loader = self._loader(images, range(len(images.names)), cache=not self.preprocessing.crop)
+        return ImageBatches(loader, self.row_length, self.config.seed)
+
+    def held_out_data(self) -> ImageLoader | None:
+        if (source := self.held_out_source(has_test_split)) is None:
+            return None
+        images = open_images(source, "test")
+        return self._loader(images, sample(len(images.names), self.config.eval.limit, self.config.seed), cache=True)
+
+    @staticmethod
+    def loss(model: Any, params: Tree, rows: ImageRows) -> Array:
+        return -(pick(class_log_probs(model, params, rows), jnp.asarray(rows.labels)) * rows.weights).sum()
+
+    def evaluate(self, params: Tree, held_out: ImageLoader) -> Evaluation:
+        names, truth = self.facts["labels"], held_out.labels
+        log_probs = score(self.model(), params, held_out, self.row_length)
+        confusion = np.zeros((len(names), len(names)), int)
+        np.add.at(confusion, (truth, log_probs.argmax(1)), 1)
+        by_class = {
+            name: row[id] / row.sum() for id, (name, row) in enumerate(zip(names, confusion, strict=True)) if row.any()
+        }
+        results = {
+            "loss": -float(log_probs[np.arange(len(truth)), truth].mean()),
+            "accuracy": confusion.trace() / len(truth),
+            "examples": len(truth),
+            "majority": confusion.sum(1).max() / len(truth),
+            "accuracy_per_class": by_class,
+            "labels": names,
+            "confusion_matrix": confusion.tolist(),
+        }
+        predictions = [
+            made | {"answer": names[id], "correct": made["prediction"] == names[id]}
+            for made, id in zip(self._predictions(held_out, log_probs), truth, strict=True)
+        ]
+        weakest = ", ".join(f"{name} {by_class[name]:.2f}" for name in sorted(by_class, key=by_class.__getitem__)[:3])
+        summary = (
+            f"Held-out loss {results['loss']:.4f} on {len(truth)} images. Accuracy {results['accuracy']:.4f} "
+            f"(majority class {results['majority']:.4f}). Weakest classes: {weakest}."
+        )
+        return Evaluation(results, predictions, summary)
+
+    def predict(self, params: Tree, paths: Sequence[str]) -> list[dict[str, Any]]:
+        labels = self.facts["labels"]
+        images = ImageSet.of_files(((Path(path), labels[0]) for path in paths), labels)
+        loader = self._loader(images, range(len(paths)), cache=True)
+        return self._predictions(loader, score(self.model(), params, loader, self.row_length))
+
+    def export_extras(self, folder: Path) -> dict[str, Any]:
+        write_json(folder / PROCESSOR_FILE, self.preprocessing.for_transformers())
+        labels = self.facts["labels"]
+        return {
+            "architectures": ["ViTForImageClassification"],
+            "id2label": dict(enumerate(labels)),
+            "label2id": {name: id for id, name in enumerate(labels)},
+        }
+
+    def merged_weight(self, path: str, weight: Array) -> Array:
+        return resize_positions(jnp.asarray(weight, jnp.float32), self._grid) if path == "positions" else weight
+
+    def merged_settings(self) -> dict[str, Any]:
+        return {"image_size": self.preprocessing.size}
+
+    @property
+    def _grid(self) -> int:
+        return self.preprocessing.size // self.pretrained.arch.patch_size
+
+    @functools.cached_property
+    def _training_images(self) -> ImageSet:
+        return open_images(str(self.config.data.train), "train")
+
+    def _loader(self, images: ImageSet, chosen: Sequence[int], cache: bool) -> ImageLoader:
+        return ImageLoader(images, chosen, self.facts["labels"], self.preprocessing, cache)
+
+    def _predictions(self, loader: ImageLoader, log_probs: np.ndarray) -> list[dict[str, Any]]:
+        labels = self.facts["labels"]
+        return [
+            {
+                "image": loader.name(position),
+                "prediction": labels[row.argmax()],
+                "probability": float(np.exp(row.max())),
+            }
+            for position, row in enumerate(log_probs)
+        ]
