@@ -18,7 +18,7 @@ from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Batch
 from doran_jax.training.layout import Layout
 from doran_jax.training.optimizer import Rates
-from doran_jax.training.step import MicroBatches, Recipe, train_step
+from doran_jax.training.step import MicroBatches, Recipe, compiled_step
 
 
 def main():
@@ -32,7 +32,7 @@ def main():
         model = model.clone(compute=dataclasses.replace(model.compute, attention=attention))
         batch = MicroBatches.of(Batch(rows, 1, {}), micro.total_rows, task.config.batch_size).on_devices()
         trees = layout.placed(layout.base), layout.placed(layout.state)
-        return train_step.trace(
+        return compiled_step().trace(
             Recipe(model, task.loss, task.config.adapter), *trees, batch, Rates(), np.uint32([0, 1])
         )
 

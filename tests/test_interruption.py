@@ -99,7 +99,7 @@ def test_a_failed_save_exits_non_zero_and_leaves_the_checkpoint_before(long_flag
     output = tiny.finish(
         tiny.spawn("train", *long_flags, "--workdir", tmp_path, code=NO_ROOM_AT_STEP_FOUR), succeeds=False
     )
-    assert "error: Could not save" in output
+    assert "File too large" in output.splitlines()[-1] and "Traceback" not in output
     assert [path.name for path in (tmp_path / "checkpoints").iterdir() if path.name.isdigit()] == ["2"]
     assert_finishes_identically(long_flags, tmp_path, undisturbed)
 

@@ -19,7 +19,7 @@ from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import Batch
 from doran_jax.training.optimizer import Rates, adamw
 from doran_jax.training.runs import open_model
-from doran_jax.training.step import MicroBatches, Recipe, State, loss_and_gradient, train_step
+from doran_jax.training.step import MicroBatches, Recipe, State, loss_and_gradient, compiled_step
 
 TARGETS = ["q", "k", "v", "o", "gate", "up", "down"]
 PEFT_LEAVES = {"a": "lora_A.default.weight", "b": "lora_B.default.weight", "m": "lora_magnitude_vector.default.weight"}
@@ -77,7 +77,7 @@ def test_outputs_gradients_and_twenty_steps_match_peft(use_dora, tmp_path):
         assert torch.nn.utils.clip_grad_norm_(trained, 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
-        state, measured = train_step(recipe, base, state, batch, Rates(3e-3, 0.1, 0.5), np.uint32([0, step]))
+        state, measured = compiled_step()(recipe, base, state, batch, Rates(3e-3, 0.1, 0.5), np.uint32([0, step]))
         assert measured["loss"] == pytest.approx(loss.item(), abs=1e-4)
     compare(state.adapter, lambda parameter: parameter, atol=1e-4)
 

@@ -42,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _show_messages() -> None:
     """Progress goes to standard output from one host; warnings go to standard error."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that PyTorch is absent.
+    for name in ("absl", "asyncio"):  # Through these, Orbax logs a traceback for each error that it also raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
 
     def from_leader(record: logging.LogRecord) -> bool:
         import jax

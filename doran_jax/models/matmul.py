@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
+from doran_jax.mesh import axis_size
+
 
 def wide(dtype: Any) -> jnp.dtype:
     """The type in which products of `dtype` are accumulated."""
@@ -26,6 +28,9 @@ def contract(spec: str, x: Array, y: Array, dtype: Any) -> Array:
 
 def product(x: Array, w: Array, dtype: Any, transposed: bool = False) -> Array:
     """`x @ w`, or `x @ w.T`, as one plain matrix product. Given more axes, XLA makes a transposed copy of `w`."""
+    if axis_size("fsdp") > 1:
+        # Ties the gathering of `w` to this use. It would otherwise be done once, for all layers, and kept.
+        x, w = jax.lax.optimization_barrier((x, w))
     flat = contract("ti,oi->to" if transposed else "ti,io->to", x.reshape(-1, x.shape[-1]), w, dtype)
     return flat.reshape(*x.shape[:-1], -1)
 

@@ -81,7 +81,7 @@ class Task(abc.ABC):
     def row_length(self) -> int:
         """The longest row that any data could need."""
 
-    def adopt_facts(self, source: Source) -> None:  # noqa: B027
+    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:  # noqa: B027
         """For a model or adapter that is not a run: takes from its files what a run would have stored."""
 
     def new_weights(self) -> dict[str, Array]:

@@ -46,20 +46,23 @@ class VisionTask(Task):
 
     @functools.cached_property
     def facts(self) -> dict[str, Any]:  # type: ignore[override]
-        labels = self._training_images.classes if self.config.data.train and not self.stored_facts else []
-        return self.stored_facts or self._facts(labels, self.pretrained.source, self.size, self.config.data.augment)
+        if self.stored_facts:
+            return self.stored_facts
+        labels = self._training_images.classes if self.config.data.train else []
+        return self._facts(labels, self.pretrained.source.json(PROCESSOR_FILE), self.size, self.config.data.augment)
 
-    def adopt_facts(self, source: Source) -> None:
-        settings, processor = source.json("config.json"), source.json(PROCESSOR_FILE)
-        labels = [name for _, name in sorted(settings.get("id2label", {}).items(), key=lambda pair: int(pair[0]))]
-        require(labels, f"{source.name} has no classifier with label names. Train one with `doran train`.")
+    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:
+        require(head, f"{source.name} has no classifier. Train one with `doran train`.")
+        names = source.json("config.json").get("id2label", {})
+        labels = [names.get(str(id), f"LABEL_{id}") for id in range(len(head["head/bias"]))]
+        processor = source.json(PROCESSOR_FILE) or self.pretrained.source.json(PROCESSOR_FILE)
         crop = processor.get("do_center_crop", False)
         size = processor.get("crop_size" if crop else "size", self.size)
-        self.stored_facts = self._facts(labels, source, size["height"] if isinstance(size, dict) else size, crop)
+        self.stored_facts = self._facts(labels, processor, size["height"] if isinstance(size, dict) else size, crop)
 
     @staticmethod
-    def _facts(labels: list[str], source: Source, size: int, crop: bool) -> dict[str, Any]:
-        preprocessing = Preprocessing.of_checkpoint(source.json(PROCESSOR_FILE), size, crop)
+    def _facts(labels: list[str], processor: dict[str, Any], size: int, crop: bool) -> dict[str, Any]:
+        preprocessing = Preprocessing.of_checkpoint(processor, size, crop)
         return {"labels": labels, "preprocessing": dataclasses.asdict(preprocessing)}
 
     @property

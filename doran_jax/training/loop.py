@@ -21,7 +21,7 @@ from doran_jax.training.folder import RunFolder
 from doran_jax.training.metrics import Metrics
 from doran_jax.training.microbatch import MicroBatch
 from doran_jax.training.optimizer import rates_at
-from doran_jax.training.step import MicroBatches, Recipe, State, train_step
+from doran_jax.training.step import MicroBatches, Recipe, State, compiled_step
 from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Loop:
                 if config.profile and step == done + 3:
                     profiler.enter_context(jax.profiler.trace(os.fspath(self.folder.tensorboard)))
                 rates, seeds = rates_at(step, self.steps, config.optim), np.uint32([config.seed % 2**32, step])
-                state, measured = train_step(recipe, base, state, batch.on_devices(), rates, seeds)
+                state, measured = compiled_step()(recipe, base, state, batch.on_devices(), rates, seeds)
                 values = {name: float(value) for name, value in measured.items()}
                 if not all(map(math.isfinite, values.values())):
                     stack.close()

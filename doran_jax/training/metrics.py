@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import time
 from typing import Any
 
+from etils import epath
 from tqdm import tqdm
 
 from doran_jax.files import is_remote, json_lines, write_text
@@ -17,17 +19,37 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines]
 
 
+class Board:
+    """TensorBoard events, written in this thread: tensorboardX's own writer would hang the run on a full disk."""
+
+    def __init__(self, folder: epath.Path, first_step: int) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        self.records, self.event = RecordWriter(f"{folder}/events.out.tfevents.{time.time_ns()}"), Event
+        self._write(file_version="brain.Event:2")
+        self._write(step=first_step, session_log={"status": "START"})  # Hides the steps that are taken again.
+
+    def add(self, step: int, scalars: dict[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": v} for tag, v in scalars.items()]})
+
+    def close(self) -> None:
+        self.records.close()
+
+    def _write(self, **fields: Any) -> None:
+        self.records.write(self.event(wall_time=time.time(), **fields).SerializeToString())
+
+
 class Metrics(contextlib.ExitStack):
     def __init__(self, folder: RunFolder, done: int, steps: int) -> None:
         """Forgets the steps after `done`, which are about to be taken again."""
-        from tensorboardX import SummaryWriter
-
         super().__init__()
         self.path, self.rows = folder.metrics, [row for row in read_metrics(folder) if row["step"] <= done]
         write_text(self.path, json_lines(self.rows))
         # An object in a bucket cannot be appended to; it is rewritten at each checkpoint.
         self.file = None if is_remote(self.path) else self.enter_context(open(self.path, "a", encoding="utf-8"))  # noqa: SIM115
-        self.board = self.enter_context(SummaryWriter(os.fspath(folder.tensorboard), purge_step=done + 1))
+        self.board = self.enter_context(contextlib.closing(Board(folder.tensorboard, done + 1)))
         self.bar = self.enter_context(tqdm(total=steps, initial=done, desc="Training", unit="step", smoothing=0.1))
 
     def report(self, row: dict[str, Any], logged: bool) -> None:
@@ -36,17 +58,18 @@ class Metrics(contextlib.ExitStack):
         self.bar.update()
         if not logged:
             return
+        scalars = {name: row[name] for name in ("loss", "gradient_norm", "learning_rate")}
+        self.board.add(row["step"], scalars | {f"{unit}_per_second": row[unit] / row["seconds"]})
         if self.file:
             self.file.write(json_lines([row]))
             self.file.flush()
+            self.board.records.flush()
         else:
             self.rows.append(row)
-        for name in ("loss", "gradient_norm", "learning_rate"):
-            self.board.add_scalar(name, row[name], row["step"])
-        self.board.add_scalar(f"{unit}_per_second", row[unit] / row["seconds"], row["step"])
 
     def persist(self) -> None:
         """Call before a checkpoint, so that no checkpoint is ahead of its metrics."""
+        self.board.records.flush()
         if self.file:
             os.fsync(self.file.fileno())
         else:

@@ -96,9 +96,8 @@ def open_model(config: Config, peft_adapter: str | None) -> Run:
     source = Source.find(peft_adapter, marker=peft.CONFIG) if peft_adapter else pretrained.source
     if peft_adapter:
         adapter = peft.read_adapter(source, pretrained)
-    task.adopt_facts(source if adapter.head else pretrained.source)
     head = adapter.head or pretrained.read_head(pretrained.tensors)
-    require(len(head) == len(pretrained.family.head), f"{source.name} has no classifier. Train one with `doran train`.")
+    task.adopt_facts(source if adapter.head else pretrained.source, head)
     kernels = {
         module: low_rank.from_factors(pretrained.read(f"{module}/kernel", config.dtype), *leaves)
         for module, leaves in adapter.factors.items()

@@ -56,7 +56,7 @@ class MicroBatches(NamedTuple):
 
 def loss_and_gradient(recipe: Recipe, base: Tree, adapter: Tree, batch: MicroBatches, key: Array) -> tuple[Array, Tree]:
     """The mean loss of a whole batch. Hypernetworks and norms run once, outside the loop over micro-batches."""
-    changes, pull_back = jax.vjp(lambda adapter: emit(by_path(base), adapter, recipe.adapter), adapter)
+    changes, pull_back = jax.vjp(lambda adapter: constrain(emit(by_path(base), adapter, recipe.adapter)), adapter)
 
     def micro_loss(changes: Tree, index: Array) -> Array:
         rows = jax.tree.map(lambda stacked: stacked[index], batch.rows)
@@ -70,7 +70,6 @@ def loss_and_gradient(recipe: Recipe, base: Tree, adapter: Tree, batch: MicroBat
     return loss, pull_back(gradient)[0]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="state")
 def train_step(
     recipe: Recipe, base: Tree, state: State, batch: MicroBatches, rates: Rates, seed_and_step: Array
 ) -> tuple[State, dict[str, Array]]:
@@ -79,3 +78,14 @@ def train_step(
     updates, optimizer = adamw(rates).update(gradient, state.optimizer, state.adapter)
     state = constrain(State(optax.apply_updates(state.adapter, updates), optimizer))
     return state, {"loss": loss, "gradient_norm": optax.tree.norm(gradient)}
+
+
+@functools.cache
+def compiled_step() -> Any:
+    """`train_step` under `jit`.
+
+    The CPU's default scheduler starts all work that is ready, so it would gather or rematerialise every layer at once.
+    """
+    on_cpu = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    options = on_cpu if jax.default_backend() == "cpu" else None
+    return jax.jit(train_step, static_argnums=0, donate_argnames="state", compiler_options=options)
