@@ -1,18 +1,21 @@
-"""PEFT and transformers doing the same work on the same tokens. Prints one JSON object: seconds and work per step."""
+"""PEFT DoRA training on the same examples as ours. Prints, for each micro-batch size, its steps as JSON."""
 
 import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import peft
 import torch
 import transformers
 import tyro
+from PIL import Image
 
 from doran_jax.config import DataConfig
 from doran_jax.data.corpus import Corpus
 from doran_jax.data.encoding import Encoder
+from doran_jax.data.image_sources import open_images
 from doran_jax.data.order import batch_indices
 from doran_jax.data.records import read_records
 
@@ -20,82 +23,93 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @dataclass(frozen=True)
-class Training:
+class Job:
     model: str
     data: Path
     steps: int
-    micro_batch: int
-    batch_size: int = 32
-    rank: int = 32
-    dropout: float = 0.05
-    targets: tuple[str, ...] = ("q", "v")
-    max_length: int = 512
+    micro_batches: tuple[int, ...]
+    batch_size: int
+    rank: int
+    dropout: float
+    targets: tuple[str, ...]
+    max_length: int
     train_on_prompt: bool = False
     sort: bool = True
     compile: bool = False
 
 
 def with_dora(model, job, **options):
-    config = peft.LoraConfig(
-        r=job.rank,
-        lora_alpha=2 * job.rank,
-        lora_dropout=job.dropout,
-        use_dora=True,
-        target_modules=[f"{target}_proj" for target in job.targets],
-        **options,
-    )
+    targets = [f"{target}_proj" for target in job.targets]
+    config = peft.LoraConfig(r=job.rank, lora_dropout=job.dropout, use_dora=True, target_modules=targets, **options)
     # A bfloat16 adapter is PEFT's fastest, though its default, like ours, is float32.
     model = peft.get_peft_model(model.to(DEVICE), config, autocast_adapter_dtype=False).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
-    return (torch.compile(model, dynamic=True) if job.compile else model), optimizer
+    return torch.compile(model, dynamic=True) if job.compile else model
 
 
-def timed_steps(job, model, optimizer, backward):
-    """`backward(step)` accumulates one batch's gradient, and returns the tokens or images in it."""
-    seconds, work = [], []
-    for step in range(1, job.steps + 1):
-        start = time.perf_counter()
-        work.append(backward(step))
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert norm.isfinite()
-        seconds.append(time.perf_counter() - start)
-    return {"seconds": seconds, "work": work}
-
-
-def padded(sequences, value, side="right"):
+def padded(sequences):
     tensors = [torch.tensor(sequence, dtype=torch.long) for sequence in sequences]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side).to(DEVICE)
+    return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True).to(DEVICE)
 
 
-def train_text(job: Training):
-    model = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16)
-    model, optimizer = with_dora(model, job)
+def text(job):
+    """The model, and a function that accumulates one step's gradient and counts its work."""
+    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16), job)
     data = DataConfig(max_length=job.max_length, train_on_prompt=job.train_on_prompt)
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(job.model), "alpaca", data)
     corpus = Corpus(encoder.encode(read_records(job.data)))
 
-    def backward(step):
+    def backward(step, micro_batch):
         examples = [corpus[index] for index in batch_indices(len(corpus), job.batch_size, 0, step)]
         examples.sort(key=lambda example: len(example.tokens) * job.sort)
-        supervised = sum(int(example.supervised.sum()) for example in examples)
-        for start in range(0, len(examples), job.micro_batch):
-            part = examples[start : start + job.micro_batch]
-            tokens = padded([example.tokens for example in part], 0)
-            labels = tokens.masked_fill(padded([example.supervised for example in part], 0) == 0, -100)
+        supervised, computed = sum(int(example.supervised.sum()) for example in examples), 0
+        for start in range(0, len(examples), micro_batch):
+            part = examples[start : start + micro_batch]
+            tokens = padded([example.tokens for example in part])
+            labels = tokens.masked_fill(padded([example.supervised for example in part]) == 0, -100)
             # Padding on the right needs no mask under causal attention, which lets PyTorch use its fused kernel.
             model(input_ids=tokens, labels=labels, num_items_in_batch=supervised, use_cache=False).loss.backward()
-        return sum(len(example.tokens) for example in examples)
+            computed += tokens.numel()
+        return {"tokens": sum(len(example.tokens) for example in examples), "computed_tokens": computed}
 
-    return timed_steps(job, model, optimizer, backward)
+    return model, backward
+
+
+def vision(job):
+    images = open_images(str(job.data), "train")
+    model = transformers.ViTForImageClassification.from_pretrained(
+        job.model, num_labels=len(images.classes), dtype=torch.bfloat16
+    )
+    processor = transformers.AutoImageProcessor.from_pretrained(job.model)
+    model = with_dora(model, job, modules_to_save=["classifier"])
+
+    def backward(step, micro_batch):
+        indices = batch_indices(len(images.names), job.batch_size, 0, step)
+        for part in np.split(indices, range(micro_batch, len(indices), micro_batch)):
+            pixels = processor([Image.open(images.names[index]) for index in part], return_tensors="pt").pixel_values
+            labels = torch.tensor([images.classes.index(images.labels[index]) for index in part], device=DEVICE)
+            (model(pixels.to(DEVICE, torch.bfloat16), labels=labels).loss * len(part) / len(indices)).backward()
+        return {"examples": len(indices)}
+
+    return model, backward
+
+
+def main(job):
+    is_vision = transformers.AutoConfig.from_pretrained(job.model).model_type == "vit"
+    model, backward = (vision if is_vision else text)(job)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+
+    def timed(step, micro_batch):
+        start = time.perf_counter()
+        counts = backward(step, micro_batch)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm.isfinite()  # On a GPU, this also waits for the step.
+        return counts | {"seconds": time.perf_counter() - start}
+
+    timed(1, job.micro_batches[0])
+    print(json.dumps({size: [timed(step, size) for step in range(2, job.steps + 1)] for size in job.micro_batches}))
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            tyro.extras.subcommand_cli_from_dict(
-                {"train-text": train_text, "x": train_text}, config=(tyro.conf.OmitArgPrefixes,)
-            )
-        )
-    )
+    main(tyro.cli(Job))

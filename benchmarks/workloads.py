@@ -1,10 +1,15 @@
-"""The rows that the benchmarks train and evaluate on."""
+"""The rows, images and random models that the benchmarks run on."""
 
 import json
 import random
 from pathlib import Path
 
-from doran_jax.files import json_lines
+import ml_dtypes
+import numpy as np
+import tokenizers
+from PIL import Image
+
+from doran_jax.files import json_lines, write_json
 
 MIXTURE = {
     "winogrande": 37,
@@ -43,6 +48,57 @@ def long_rows(count: int, tokens: int) -> list[dict[str, str]]:
 def write(path: Path, rows: list[dict[str, str]]) -> Path:
     path.write_text(json_lines(rows), encoding="utf-8")
     return path
+
+
+def noise_images(folder: Path, count: int) -> Path:
+    """Two class folders of JPEGs of about the size of ImageNet's."""
+    draw = np.random.default_rng(0)
+    for index in range(count):
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        coarse = Image.fromarray(draw.integers(0, 255, (48, 64, 3), np.uint8))
+        coarse.resize((500, 375)).save(folder / f"{index % 2}/{index}.jpg")
+    return folder
+
+
+def llama_shape(width: int, mlp_width: int, depth: int, heads: int) -> dict:
+    shape = {
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+    }
+    return {"model_type": "llama", "vocab_size": 32000} | shape
+
+
+LLAMA_7B = llama_shape(4096, 11008, 32, 32)
+
+
+def random_model(folder: Path, config: dict) -> Path:
+    """A bfloat16 checkpoint with random weights, and a tokenizer that gives each word one token."""
+    from doran_jax.hub import merged
+    from doran_jax.hub.pretrained import Pretrained
+    from doran_jax.trees import by_path
+
+    folder.mkdir(parents=True)
+    write_json(folder / "config.json", config)
+    write_json(folder / "preprocessor_config.json", {"size": config.get("image_size", 224)})
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"})
+    words = ["<unk>", "<s>", "</s>", *WORDS, *MIXTURE, "option1", "option2"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    # Drawing seven billion numbers would take minutes, so each tensor repeats one pool from its own offset.
+    draw, pretrained = np.random.default_rng(0), Pretrained(str(folder))
+    pool = (0.02 * draw.standard_normal(4_000_037, np.float32)).astype(ml_dtypes.bfloat16)
+
+    def weight(path, shape):
+        values = np.resize(np.roll(pool, draw.integers(len(pool))), shape[::-1]).T
+        return np.ones_like(values) if path.endswith("/scale") else values
+
+    shapes = by_path(pretrained.shapes("bfloat16"))
+    merged.write_weights(folder, pretrained, ((path, weight(path, leaf.shape)) for path, leaf in shapes.items()))
+    return folder
 
 
 def _made_up_row(task: str, draw: random.Random) -> dict[str, str]:

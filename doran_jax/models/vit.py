@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -26,6 +27,11 @@ class ViTArchitecture(Architecture):
 
 def layer_norm(arch: Architecture, name: str) -> nn.Module:
     return nn.LayerNorm(arch.norm_epsilon, use_fast_variance=False, name=name)
+
+
+def gelu(x: Array) -> Array:
+    """The exact GELU through `erf`. JAX's own goes through `erfc`, which costs a CPU several times as much."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
 class Attention(nn.Module):
@@ -52,7 +58,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         dtype = self.compute.dtype
-        hidden = nn.gelu(Dense(self.arch.mlp_width, True, dtype, name="up")(x), approximate=False)
+        hidden = gelu(Dense(self.arch.mlp_width, True, dtype, name="up")(x))
         return with_branch(self, x, Dense(self.arch.width, True, dtype, name="down")(hidden), dtype)
 
 

@@ -79,7 +79,7 @@ class PackedText(TrainingData):
         examples = self._take(indices)
         packed = pack(examples, length, rows).rows
         counts = {"examples": len(examples), "tokens": sum(len(example.tokens) for example in examples)}
-        return Batch(packed, float(packed.weights.sum()), counts)
+        return Batch(packed, float(packed.weights.sum()), counts | {"computed_tokens": packed.tokens.size})
 
     def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
         made = [self.batch(indices, 1, rows, length) for indices in batches]

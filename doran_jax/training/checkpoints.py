@@ -76,7 +76,8 @@ class Saver:
 
     def __exit__(self, *_: Any) -> None:
         self.wait()
-        self.checkpointer.close()
+        with self._reported():
+            self.checkpointer.close()
 
     @contextlib.contextmanager
     def _reported(self) -> Iterator[None]:

@@ -1,0 +1,131 @@
+"""Times this project beside PEFT and transformers: python -m benchmarks.speed --help"""
+
+import dataclasses
+import functools
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import tyro
+
+from benchmarks import inference, training, workloads
+from benchmarks.measure import run, train
+from benchmarks.training import Workload
+
+Case = Literal[
+    "mixture", "long", "vision", "evaluate", "generate", "overhead",
+    "response-only", "seven-targets", "rank-8", "rank-128", "wide", "waiting",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Options:
+    """Times this project beside PEFT and transformers, alternating the two."""
+
+    cases: tuple[Case, ...] = get_args(Case)
+    commonsense: Path | None = None
+    """A folder of <task>/{train,test}.json. Without it, rows of the same shape are made up."""
+    images: Path | None = None
+    """An image folder or list. Without it, JPEGs of noise are made."""
+    model: str = "HuggingFaceTB/SmolLM2-135M"
+    vision_model: str = "google/vit-base-patch16-224-in21k"
+    steps: int = 4
+    rounds: int = 2
+    try_compile: bool = False
+    """Also try torch.compile, and let the peer use it if it is faster. Compiling takes minutes."""
+
+
+class Benchmark:
+    def __init__(self, options, scratch):
+        self.options, self.scratch = options, scratch
+        self.mixture = Workload(options.model, self.rows("train", 2000))
+
+    def rows(self, split, count):
+        rows = workloads.commonsense_rows(self.options.commonsense, split, count)
+        return workloads.write(self.scratch / f"{split}-{count}.jsonl", rows)
+
+    def workload(self, case):
+        options, like = self.options, functools.partial(dataclasses.replace, self.mixture)
+        if case == "long":
+            data = workloads.write(self.scratch / "long.jsonl", workloads.long_rows(40, 2048))
+            return like(data=data, batch_size=2, max_length=2048, micro_batches=(1, 2))
+        if case == "vision":
+            images = (
+                options.images.resolve() if options.images else workloads.noise_images(self.scratch / "images", 160)
+            )
+            return Workload(options.vision_model, images, 16, rank=8, dropout=0, unit="examples")
+        if case == "wide":
+            model = workloads.random_model(
+                self.scratch / "wide", workloads.llama_shape(2048, 5632, 2, 16) | {"tie_word_embeddings": True}
+            )
+            return like(
+                model=model,
+                data=workloads.write(self.scratch / "made-up.jsonl", workloads.commonsense_rows(None, "", 500)),
+            )
+        return {
+            "mixture": self.mixture,
+            "response-only": like(train_on_prompt=False),
+            "seven-targets": like(targets=("q", "k", "v", "o", "gate", "up", "down")),
+            "rank-8": like(rank=8),
+            "rank-128": like(rank=128),
+        }[case]
+
+    @functools.cached_property
+    def tuned(self):
+        """A run trained just enough to answer in the benchmark's format and stop."""
+        flags = ["--batch-size", 4, "--steps", 25, "--optim.learning-rate", 3e-3, "--workdir", self.scratch / "tuned"]
+        run("doran_jax", "train", "--model", self.options.model, "--data.train", self.mixture.data, *flags)
+        return self.scratch / "tuned"
+
+    def export(self, kind):
+        out = Path(tempfile.mkdtemp(dir=self.scratch))
+        return run("doran_jax", "export", "--run", self.tuned, "--format", kind, "--out", out), out
+
+    def waiting(self):
+        """What surrounds the step, each as a whole command."""
+        cache = {"JAX_COMPILATION_CACHE_DIR": str(self.scratch / "cache")}
+        one_step, one_token = [*self.mixture.flags(), "--steps", 1], ["--prompt", "Why?", "--max-new-tokens", 1]
+        commands = {
+            "doran --help": lambda: run("doran_jax", "--help"),
+            "doran train --help": lambda: run("doran_jax", "train", "--help"),
+            "train one step, cold cache": lambda: train(*one_step, env=cache)[0],
+            "train one step, warm cache": lambda: train(*one_step, env=cache)[0],
+            "plan with 170,000 rows": lambda: run(
+                "doran_jax", "plan", *self.mixture.flags(), "--data.train", self.rows("train", 170_000)
+            ),
+            "export to PEFT": lambda: self.export("peft")[0],
+            "export merged": lambda: self.export("merged")[0],
+            "generate one token, cold cache": lambda: run(
+                "doran_jax", "generate", "--run", self.tuned, *one_token, env=cache
+            ),
+            "generate one token, warm cache": lambda: run(
+                "doran_jax", "generate", "--run", self.tuned, *one_token, env=cache
+            ),
+        }
+        for name, command in commands.items():
+            finished = command()
+            print(f"  {name:<42}{finished.seconds:>7.2f} s, {finished.peak_bytes / 2**30:.2f} GiB resident", flush=True)
+
+    def run(self):
+        options, ceiling = self.options, run("benchmarks.step", "ceiling").json
+        print(f"Matmul ceiling: {ceiling / 1e9:,.0f} GFLOP/s")
+        for case in options.cases:
+            print(case, flush=True)
+            if case == "evaluate":
+                inference.compare(case, self.export("merged")[1], self.rows("test", 256), options.rounds)
+            elif case == "generate":
+                inference.compare(case, options.model, self.rows("test", 64), options.rounds)
+            elif case == "overhead":
+                ratio = run("benchmarks.step", "overhead", *self.mixture.flags()).json
+                print("  DoRAN's step takes {median:.3f}x LoRA's ({least:.3f} to {most:.3f})".format(**ratio))
+            elif case == "waiting":
+                self.waiting()
+            else:
+                settings = options.steps, options.rounds, ceiling, options.try_compile
+                training.compare(self.workload(case), *settings, other_recipes=case == "mixture")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        Benchmark(tyro.cli(Options), Path(scratch)).run()
