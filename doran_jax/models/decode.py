@@ -50,7 +50,7 @@ def decode(
         hidden, caches = run(jax.lax.dynamic_slice_in_dim(prompts, slot, chunk, 1), slot, visible, state[1])
         return hidden[:, -1:], caches
 
-    cache = shard_rows(Cache.empty((rows, arch.kv_heads, len(slots), arch.head_size), model.compute.dtype))
+    cache = shard_rows(Cache.empty((rows * arch.kv_heads, len(slots), arch.head_size), model.compute.dtype))
     unread = jnp.zeros((rows, 1, arch.width), wide(model.compute.dtype)), [cache] * arch.depth
     hidden, caches = jax.lax.fori_loop(first.min() // chunk, length // chunk, read_chunk, unread)
 

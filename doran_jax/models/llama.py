@@ -82,11 +82,15 @@ class Attention(nn.Module):
             q, k = RMSNorm(arch.norm_epsilon, name="q_norm")(q), RMSNorm(arch.norm_epsilon, name="k_norm")(k)
         q, k, v = rotate(q, rotation), rotate(k, rotation).swapaxes(1, 2), v.swapaxes(1, 2)
         if cache is not None and slot is not None:
-            cache = cache.write(k, v, slot)
-            k, v = cache.keys, cache.values
+            cache, k, v = cache.extend(k, v, slot)
             compute = dataclasses.replace(compute, dtype=k.dtype.name, attention="portable")
         out = attend(q, *with_memory(self, k, v, visible), compute, causal=cache is None).reshape(len(x), -1)
         return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
+
+
+@jax.checkpoint  # Cheaper to recompute than to keep.
+def swiglu(gate: Array, up: Array) -> Array:
+    return nn.silu(gate) * up
 
 
 class MLP(nn.Module):
@@ -98,7 +102,7 @@ class MLP(nn.Module):
         arch, dtype = self.arch, self.compute.dtype
         gate = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="gate")(x)
         up = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="up")(x)
-        return with_branch(self, x, Dense(arch.width, arch.mlp_bias, dtype, name="down")(nn.silu(gate) * up), dtype)
+        return with_branch(self, x, Dense(arch.width, arch.mlp_bias, dtype, name="down")(swiglu(gate, up)), dtype)
 
 
 class Layer(nn.Module):

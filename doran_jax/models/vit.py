@@ -29,6 +29,7 @@ def layer_norm(arch: Architecture, name: str) -> nn.Module:
     return nn.LayerNorm(arch.norm_epsilon, use_fast_variance=False, name=name)
 
 
+@jax.checkpoint  # Cheaper to recompute than to keep.
 def gelu(x: Array) -> Array:
     """The exact GELU through `erf`. JAX's own goes through `erfc`, which costs a CPU several times as much."""
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))

@@ -15,7 +15,7 @@ import numpy as np
 from doran_jax.data.order import batch_indices
 from doran_jax.errors import UserError
 from doran_jax.tasks.task import Task, TrainingData
-from doran_jax.training import allocator, cluster
+from doran_jax.training import cluster
 from doran_jax.training.checkpoints import Saver, set_aside
 from doran_jax.training.folder import RunFolder
 from doran_jax.training.metrics import Metrics
@@ -44,7 +44,6 @@ class Loop:
         config = self.task.config
         recipe = Recipe(self.task.model(self.micro.remat), self.task.loss, config.adapter)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(allocator.reuse_pages())
             stop_signal = stack.enter_context(cluster.stop_requests())
             saver = stack.enter_context(Saver(self.folder.checkpoints))
             metrics = stack.enter_context(Metrics(self.folder, done, self.steps)) if cluster.is_leader() else None

@@ -1,9 +1,10 @@
 """Opening a stored run, or any model with or without a PEFT adapter, for use."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.tasks.vision import VisionTask
-from doran_jax.training import checkpoints, sharding
+from doran_jax.training import allocator, checkpoints, sharding
 from doran_jax.training.folder import RunFolder, differences, model_identity
 from doran_jax.training.layout import Layout
 from doran_jax.trees import Tree, by_path
@@ -42,8 +43,8 @@ class Run:
     def evaluate(self) -> Evaluation:
         held_out = self.task.held_out_data()
         require(held_out is not None, "There is no evaluation data. Give --data.")
-        with jax.set_mesh(self.layout.devices):
-            return self.task.evaluate(self.params, held_out)
+        with self._running() as params:
+            return self.task.evaluate(params, held_out)
 
     def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[str]:
         """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
@@ -52,16 +53,22 @@ class Run:
         require(prompts and not isinstance(prompts, str), "Give a list of one or more prompts.")
         require(batch_size > 0, "--batch-size must be above 0.")
         settings = Decoding(**decoding)
-        with jax.set_mesh(self.layout.devices):
-            return self.task.generate(self.params, prompts, settings, batch_size, seed)
+        with self._running() as params:
+            return self.task.generate(params, prompts, settings, batch_size, seed)
 
     def predict(self, images: Sequence[str]) -> list[dict[str, Any]]:
         """For each image file: its `image` name, its `prediction`, and that label's `probability`."""
         if not isinstance(self.task, VisionTask):
             raise UserError("This is not an image classifier. Use `doran generate`.")
         require(images and not isinstance(images, str), "Give a list of one or more image files.")
-        with jax.set_mesh(self.layout.devices):
-            return self.task.predict(self.params, images)
+        with self._running() as params:
+            return self.task.predict(params, images)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Tree]:
+        params = self.params
+        with jax.set_mesh(self.layout.devices), allocator.reuse_pages():
+            yield params
 
 
 def load_run(path: str, model: str | None = None, dtype: str | None = None) -> Run:

@@ -17,7 +17,7 @@ from doran_jax.errors import require
 from doran_jax.files import read_json
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Task, TrainingData
-from doran_jax.training import checkpoints, cluster, lock
+from doran_jax.training import allocator, checkpoints, cluster, lock
 from doran_jax.training.folder import RunFolder, differences, model_identity
 from doran_jax.training.layout import Layout
 from doran_jax.training.loop import Loop
@@ -54,6 +54,7 @@ def train(config: Config) -> dict[str, Any] | None:
 
         stack.enter_context(jax.set_mesh(layout.devices))
         base = layout.load_base()
+        stack.enter_context(allocator.reuse_pages())
         if done:
             log.info(f"Resuming after step {done}.")
             state = checkpoints.load_state(folder.checkpoints, done, layout.placed(layout.state))
