@@ -35,7 +35,7 @@ def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int,
     """
     shards = math.prod(memory.mesh.shape[axis] for axis in ROW_AXES)
     # A micro-batch costs one read of the weights, here counted in tokens. Past the limit a CPU runs out of cache.
-    overhead, token_limit = (24, 1024) if jax.default_backend() == "cpu" else (512, 16384)
+    overhead, token_limit = (96, 1024) if jax.default_backend() == "cpu" else (512, 16384)
     options = [
         MicroBatch(rows, length, remat, shards)
         for length, counts in row_counts.items()
