@@ -42,9 +42,14 @@ def first_step(config):
     task = make_task(config)
     layout, data = Layout(task), task.training_data()
     micro, base = layout.micro_batch(data), layout.load_base()
-    batch = data.batch(batch_indices(len(data), config.batch_size, 0, 1), 1, micro.total_rows, micro.length)
+    batch = data.batch(batch_indices(len(data), config.batch_size, 0, 1), 1, micro.row_multiple, micro.length)
     recipe = Recipe(task.model(micro.remat), task.loss, task.config.adapter)
-    return recipe, base, layout.initial_state(base), MicroBatches.of(batch, micro.total_rows, config.batch_size)
+    return (
+        recipe,
+        base,
+        layout.initial_state(base),
+        MicroBatches.of(batch, micro.total_rows, config.batch_size, micro.halves),
+    )
 
 
 def overhead(config):

@@ -39,7 +39,7 @@ def compare(workload, steps, rounds, ceiling, try_compile=False, other_recipes=F
     unit, options = workload.unit, []
     size = workload.micro_batches[0]
     if len(workload.micro_batches) > 1:
-        size = fastest(workload.peer(2, workload.micro_batches).json, unit)
+        size = fastest(workload.peer(3, workload.micro_batches).json, unit)
 
     def peer_side(name, size, *overrides, steps=steps):
         finished = workload.peer(steps, [size], *overrides)

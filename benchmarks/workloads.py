@@ -23,10 +23,10 @@ MIXTURE = {
 }
 """Percent of the benchmark's 170,000 training rows."""
 
-WORDS = (
-    "the a of to and in he she they was with for on that it his her at then as from into water table man woman dog "
-    "house after before because put take make found went small large cold open friend school work hand day time"
-).split()
+WORDS = """
+the a of to and in he she they was with for on that it his her at then as from into water table man woman dog
+house after before because put take make found went small large cold open friend school work hand day time
+""".split()  # noqa: SIM905
 
 
 def commonsense_rows(folder: Path | None, split: str, count: int) -> list[dict[str, str]]:

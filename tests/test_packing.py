@@ -54,9 +54,10 @@ BATCH = [
 ]
 
 
-def packed_loss_and_gradient(model, base, adapter, config, batch, rows, length):
-    packed = pack(batch, length, rows).rows
-    micro_batches = MicroBatches.of(Batch(packed, packed.weights.sum(), {}), rows, len(batch))
+def packed_loss_and_gradient(model, base, adapter, config, batch, rows, length, halves=False):
+    packed = pack(batch, length, rows // 2 if halves else rows).rows
+    micro_batches = MicroBatches.of(Batch(packed, packed.weights.sum(), {}), rows, len(batch), halves)
+    assert not halves or (micro_batches.count, micro_batches.halves) == (1, 1)
     step = jax.jit(loss_and_gradient, static_argnums=0)
     return step(Recipe(model, LanguageTask.loss, config), base, adapter, micro_batches, jax.random.key(0))
 
@@ -80,6 +81,11 @@ def test_packing_and_micro_batching_change_neither_loss_nor_gradient(unpacked, r
     (model, *rest), expected = unpacked
     model = model.clone(compute=type(model.compute)(remat=remat))
     tiny.assert_trees_close(packed_loss_and_gradient(model, *rest, BATCH, rows, length), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_half_micro_batch_at_the_end_counts_in_full(unpacked):
+    result = packed_loss_and_gradient(*unpacked[0], BATCH, rows=2, length=9, halves=True)
+    tiny.assert_trees_close(result, unpacked[1], rtol=1e-4, atol=1e-5)
 
 
 def test_bfloat16_is_close_to_float32(unpacked, llama):

@@ -19,7 +19,7 @@ from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import Batch
 from doran_jax.training.optimizer import Rates, adamw
 from doran_jax.training.runs import open_model
-from doran_jax.training.step import MicroBatches, Recipe, State, loss_and_gradient, compiled_step
+from doran_jax.training.step import MicroBatches, Recipe, State, compiled_step, loss_and_gradient
 
 TARGETS = ["q", "k", "v", "o", "gate", "up", "down"]
 PEFT_LEAVES = {"a": "lora_A.default.weight", "b": "lora_B.default.weight", "m": "lora_magnitude_vector.default.weight"}

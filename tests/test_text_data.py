@@ -18,10 +18,10 @@ from doran_jax.data.encoding import Encoder
 from doran_jax.data.records import TEMPLATES, parse, read_records
 from doran_jax.data.tables import Row
 
-PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か？", "true")]  # noqa: RUF001
+PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か", "true")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
 LINES = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
-CSV = 'prompt|completion\nCode?|007\n"Say ""a, b;\nc"""|NA\n真か？|true\n'  # noqa: RUF001
+CSV = 'prompt|completion\nCode?|007\n"Say ""a, b;\nc"""|NA\n真か|true\n'
 SAVED = {
     "rows.jsonl": LINES,
     "lines.json": f"\ufeff{LINES}\n\n".replace("\n", "\r\n"),
@@ -32,8 +32,8 @@ SAVED = {
     "extra.csv": CSV.replace("prompt|", "prompt|notes|")
     .replace("?|", "?||")
     .replace('"|', '"||')
-    .replace("？|", "？|x|")
-    .replace("|", ","),  # noqa: RUF001
+    .replace("か|", "か|x|")
+    .replace("|", ","),
 }
 
 

@@ -1,11 +1,14 @@
 """Packs examples into rows as prefix trees, so that a shared prefix is computed once and little is padding."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from doran_jax.data.encoding import Example
+
+BUNDLED_TOKENS = 3
 
 
 class Rows(NamedTuple):
@@ -46,12 +49,10 @@ def group_into_rows(examples: Sequence[Example], length: int) -> list[list[int]]
     A row starts with the longest example left. It then takes the one that shares most with it, the longest of those,
     until one or two more can be chosen to fill it as nearly as possible.
     """
-    order = lexicographic_order(examples)
-    sizes = np.array([len(examples[index].tokens) for index in order])
-    neighbours = np.array([_common(examples[i], examples[j]) for i, j in zip(order, order[1:], strict=False)], int)
-    left, groups = np.ones(len(order), bool), []
+    bundles, sizes, neighbours = _bundles(examples, length)
+    left, groups = np.ones(len(bundles), bool), []
     while left.any():
-        members, shared, room = [], np.zeros(len(order), int), length
+        members, shared, room = [], np.zeros(len(bundles), int), length
         while (fitting := np.flatnonzero(left & (sizes - shared <= room))).size:
             chosen = fitting[_next_member(sizes[fitting] - shared[fitting], shared[fitting], room, length)]
             members.append(chosen)
@@ -60,12 +61,31 @@ def group_into_rows(examples: Sequence[Example], length: int) -> list[list[int]]
             shared[chosen + 1 :] = np.maximum(shared[chosen + 1 :], np.minimum.accumulate(neighbours[chosen:]))
             shared[:chosen] = np.maximum(shared[:chosen], np.minimum.accumulate(neighbours[:chosen][::-1])[::-1])
         assert members, "An example is longer than a row."
-        groups.append([order[member] for member in sorted(members)])
+        groups.append([index for member in sorted(members) for index in bundles[member]])
     return groups
 
 
 def lexicographic_order(examples: Sequence[Example]) -> list[int]:
     return sorted(range(len(examples)), key=lambda index: examples[index].tokens.astype(">u4").tobytes())
+
+
+def _bundles(examples: Sequence[Example], length: int) -> tuple[list[list[int]], np.ndarray, np.ndarray]:
+    """Ties together examples that differ only at the very end, such as a question's choices, so no row splits them.
+
+    Returns the bundles in sorted order, their sizes as trees, and the prefix that each shares with the one before.
+    """
+    order = lexicographic_order(examples)
+    bundles, sizes, shared = [[order[0]]], [len(examples[order[0]].tokens)], [0]
+    for previous, index in itertools.pairwise(order):
+        common, size = _common(examples[previous], examples[index]), len(examples[index].tokens)
+        if size - common <= BUNDLED_TOKENS and sizes[-1] + size - common <= length:
+            bundles[-1].append(index)
+            sizes[-1], shared[-1] = sizes[-1] + size - common, min(shared[-1], common)
+        else:
+            bundles.append([index])
+            sizes.append(size)
+            shared.append(common)
+    return bundles, np.array(sizes), np.array(shared[1:], int)
 
 
 def _next_member(costs: np.ndarray, shared: np.ndarray, room: int, length: int) -> int:

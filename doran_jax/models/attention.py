@@ -1,6 +1,7 @@
 """Attention under an arbitrary mask, behind one function."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -59,7 +60,7 @@ def block_edges(queries: int) -> list[tuple[int, int]]:
     """More blocks skip more of the upper triangle, but each is a smaller product and adds to compile time."""
     count = min(max(queries // 160, 1), 8)
     edges = [queries * block // count // 16 * 16 for block in range(count)] + [queries]
-    return list(zip(edges, edges[1:], strict=False))
+    return list(itertools.pairwise(edges))
 
 
 Blocks = tuple[tuple[int, int, int], ...]

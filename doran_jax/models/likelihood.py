@@ -27,7 +27,12 @@ def target_log_probs(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def _log_partition(hidden: Array, table: Array, count: Array, dtype: str) -> Float[Array, "rows slots"]:
-    return _on_first(count, lambda h: _online_softmax(h, table, dtype, with_slope=False)[0], hidden)
+    return _on_first(count, functools.partial(_online_softmax, _as_bits(table), dtype, False), hidden)[0]
+
+
+def _as_bits(table: Array) -> Array:
+    """XLA's CPU back end would convert the whole of a bfloat16 table to float32 in order to slice it."""
+    return table.view(jnp.uint16) if table.dtype == jnp.bfloat16 else table
 
 
 def _on_first(count: Array, function: Callable[[Array], Any], hidden: Array) -> Any:
@@ -48,12 +53,11 @@ def _on_first(count: Array, function: Callable[[Array], Any], hidden: Array) -> 
 def _over_chunks(hidden: Array, table: Array, dtype: str, fold: Callable[..., Any], state: Any) -> Any:
     """Folds `fold(state, logits, chunk, start)` over the table. A ragged last chunk overlaps, with repeats masked."""
     size, hidden = min(CHUNK, len(table)), hidden.astype(dtype)
-    # XLA's CPU back end would convert the whole of a bfloat16 table to float32 in order to slice it.
-    bits = table.view(jnp.uint16) if table.dtype == jnp.bfloat16 else table
 
     def one_chunk(index: Array, state: Any) -> Any:
         start = jnp.minimum(index * size, len(table) - size)
-        chunk = jax.lax.dynamic_slice_in_dim(bits, start, size).view(table.dtype)
+        chunk = jax.lax.dynamic_slice_in_dim(table, start, size)
+        chunk = chunk.view(jnp.bfloat16) if chunk.dtype == jnp.uint16 else chunk
         logits = product(hidden, chunk, dtype, transposed=True)
         if len(table) % size:
             logits = jnp.where(start + jnp.arange(size) >= index * size, logits, -jnp.inf)
@@ -62,7 +66,7 @@ def _over_chunks(hidden: Array, table: Array, dtype: str, fold: Callable[..., An
     return jax.lax.fori_loop(0, -(-len(table) // size), one_chunk, state)
 
 
-def _online_softmax(hidden: Array, table: Array, dtype: str, with_slope: bool) -> tuple[Array, Array | None]:
+def _online_softmax(table: Array, dtype: str, with_slope: bool, hidden: Array) -> tuple[Array, Array | None]:
     """`logsumexp` of the logits, and its slope in `hidden`: the table's rows averaged under the softmax."""
 
     def fold(state: Any, logits: Array, chunk: Array, _: Array) -> Any:
@@ -80,7 +84,9 @@ def _online_softmax(hidden: Array, table: Array, dtype: str, with_slope: bool) -
 
 def _forward(hidden: Any, table: Any, count: Any, dtype: str) -> tuple[Array, Any]:
     """Takes the slope while a chunk's probabilities are at hand, so the backward pass need not recompute them."""
-    out, slope = _on_first(count.value, lambda h: _online_softmax(h, table.value, dtype, True), hidden.value)
+    out, slope = _on_first(
+        count.value, functools.partial(_online_softmax, _as_bits(table.value), dtype, True), hidden.value
+    )
     used = jnp.arange(out.shape[1]) < count.value
     return out, (slope, (hidden.value, table.value, jnp.where(used, out, jnp.inf)) if table.perturbed else None)
 

@@ -35,6 +35,18 @@ def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
 
 
+@jax.custom_vjp
+def fork(x: Array) -> tuple[Array, Array]:
+    """Two uses of the residual stream, whose gradients are summed by a reduction so that the sum is stored.
+
+    XLA's CPU back end copies plain additions into their consumers, and would redo all later layers' sums in each layer.
+    """
+    return x, x
+
+
+fork.defvjp(lambda x: ((x, x), None), lambda _, gradients: (jnp.stack(gradients).sum(0),))
+
+
 class Attention(nn.Module):
     arch: ViTArchitecture
     compute: Compute
@@ -73,7 +85,8 @@ class Layer(nn.Module):
     @nn.compact
     def __call__(self, x: Float[Array, "tokens width"]) -> Array:
         kept = slice(None, None, len(x) // self.rows if self.class_token_only else 1)
-        normed = layer_norm(self.arch, "attention_norm")(x)
+        x, branch = fork(x)
+        normed = layer_norm(self.arch, "attention_norm")(branch)
         x = x[kept] + Attention(self.arch, self.compute, name="attention")(normed[kept], normed, self.rows)
         return x + MLP(self.arch, self.compute, name="mlp")(layer_norm(self.arch, "mlp_norm")(x))
 

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     """One optimizer step's data."""
 
     rows: Tree
-    """Arrays with the rows on axis 0, as many as a whole number of micro-batches."""
+    """Arrays with the rows on axis 0, padded to fill the micro-batches."""
     weight: float
     """What the summed loss is divided by: supervised tokens, or images."""
     counts: dict[str, int]
@@ -52,7 +52,7 @@ class TrainingData(abc.ABC):
 
     @abc.abstractmethod
     def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
-        """The examples at `indices`, for micro-batches of `rows` rows."""
+        """The examples at `indices`, in a multiple of `rows` rows."""
 
     @abc.abstractmethod
     def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:

@@ -82,12 +82,16 @@ class Loop:
 
     def _batches(self, first: int) -> Iterator[tuple[int, MicroBatches, dict[str, int]]]:
         """Prepares each batch while the one before it trains."""
-        config, rows = self.task.config, self.micro.total_rows
+        config, micro = self.task.config, self.micro
 
         def prepare(step: int) -> tuple[int, MicroBatches, dict[str, int]]:
             indices = batch_indices(len(self.data), config.batch_size, config.seed, step)
-            batch = self.data.batch(indices, step, rows, self.micro.length)
-            return step, MicroBatches.of(batch, rows, min(config.batch_size, len(self.data))), batch.counts
+            batch = self.data.batch(indices, step, micro.row_multiple, micro.length)
+            return (
+                step,
+                MicroBatches.of(batch, micro.total_rows, min(config.batch_size, len(self.data)), micro.halves),
+                batch.counts,
+            )
 
         with ThreadPoolExecutor(1) as worker:
             upcoming = worker.submit(prepare, first)

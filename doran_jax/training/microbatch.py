@@ -12,6 +12,8 @@ from doran_jax.training.memory import GIB, MemoryModel
 
 USABLE_SHARE = 0.9
 REMAT_COST = 1.5
+HALVES_COST = 1.02
+"""Stands for the longer compilation."""
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,17 @@ class MicroBatch:
     remat: bool
     shards: int
     """Devices that take different rows."""
+    halves: bool = False
+    """A step may end on a micro-batch of half the rows, which wastes less and compiles the model twice."""
 
     @property
     def total_rows(self) -> int:
         return self.rows * self.shards
+
+    @property
+    def row_multiple(self) -> int:
+        """What a step's rows are rounded up to."""
+        return self.total_rows // 2 if self.halves else self.total_rows
 
 
 def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int, config: ComputeConfig) -> MicroBatch:
@@ -37,17 +46,20 @@ def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int,
     # A micro-batch costs one read of the weights, here counted in tokens. Past the limit a CPU runs out of cache.
     overhead, token_limit = (96, 1024) if jax.default_backend() == "cpu" else (512, 16384)
     options = [
-        MicroBatch(rows, length, remat, shards)
+        MicroBatch(rows, length, remat, shards, halves)
         for length, counts in row_counts.items()
         for rows in ([config.rows] if config.rows else range(1, math.ceil(max(counts) / shards) + 1))
         for remat in ([False, True] if config.remat is None else [config.remat])
+        for halves in ([False] if rows % 2 else [False, True])
         if config.rows or rows == 1 or rows * length <= token_limit
     ]
 
     def time(option: MicroBatch) -> float:
-        passes = sum(math.ceil(count / option.total_rows) for count in row_counts[option.length])
+        counts, multiple = row_counts[option.length], option.row_multiple
+        passes = sum(math.ceil(count / option.total_rows) for count in counts)
+        tokens = sum(math.ceil(count / multiple) for count in counts) * multiple * option.length / shards
         attention = option.length / (4 * memory.arch.width)
-        return passes * (option.rows * option.length * (1 + attention) + overhead) * (REMAT_COST if option.remat else 1)
+        return (tokens * (1 + attention) + passes * overhead) * REMAT_COST**option.remat * HALVES_COST**option.halves
 
     fitting = [option for option in options if peak_bytes(option, memory) <= USABLE_SHARE * capacity]
     return min(fitting, key=time) if fitting else min(options, key=lambda option: peak_bytes(option, memory))

@@ -51,7 +51,7 @@ def plan(config: Config) -> dict[str, Any]:
         "device_bytes": layout.capacity,
     }
     if data:
-        preview = data.preview(layout.sample_batches(data), micro.total_rows, micro.length)
+        preview = data.preview(layout.sample_batches(data), micro.row_multiple, micro.length)
         figures |= {"steps": total_steps(task, data), "data": preview}
     return figures
 

@@ -17,7 +17,7 @@ from doran_jax.hub.source import Source
 from doran_jax.models.search import Decoding
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
-from doran_jax.tasks.task import Evaluation, Task
+from doran_jax.tasks.task import Evaluation
 from doran_jax.tasks.vision import VisionTask
 from doran_jax.training import allocator, checkpoints, sharding
 from doran_jax.training.folder import RunFolder, differences, model_identity

@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters.transform import emit, overlay
 from doran_jax.config import AdapterConfig
-from doran_jax.mesh import put_rows
+from doran_jax.mesh import put_rows, shard_rows
 from doran_jax.tasks.task import Batch
 from doran_jax.training.optimizer import Rates, adamw
 from doran_jax.training.sharding import constrain
@@ -38,17 +38,21 @@ class MicroBatches(NamedTuple):
     rows: Tree
     count: Any
     weight: Any
+    halves: Any
+    """1 if a half-filled micro-batch follows the `count` full ones, and otherwise 0. None compiles no code for one."""
 
     @classmethod
-    def of(cls, batch: Batch, rows: int, batch_size: int) -> "MicroBatches":
+    def of(cls, batch: Batch, rows: int, batch_size: int, halves: bool = False) -> "MicroBatches":
         room = -(-batch_size // rows)
 
         def stack(array: np.ndarray) -> np.ndarray:
             unused = [(0, room * rows - len(array))] + [(0, 0)] * (array.ndim - 1)
             return np.pad(array, unused).reshape(room, rows, *array.shape[1:])
 
-        count = len(jax.tree.leaves(batch.rows)[0]) // rows
-        return cls(jax.tree.map(stack, batch.rows), np.int32(count), np.float32(max(batch.weight, 1)))
+        count, left = divmod(len(jax.tree.leaves(batch.rows)[0]), rows)
+        assert left in (0, halves * rows / 2)
+        weight = np.float32(max(batch.weight, 1))
+        return cls(jax.tree.map(stack, batch.rows), np.int32(count), weight, np.int32(left > 0) if halves else None)
 
     def on_devices(self) -> "MicroBatches":
         return self._replace(rows=put_rows(self.rows, row_axis=1))
@@ -58,15 +62,20 @@ def loss_and_gradient(recipe: Recipe, base: Tree, adapter: Tree, batch: MicroBat
     """The mean loss of a whole batch. Hypernetworks and norms run once, outside the loop over micro-batches."""
     changes, pull_back = jax.vjp(lambda adapter: constrain(emit(by_path(base), adapter, recipe.adapter)), adapter)
 
-    def micro_loss(changes: Tree, index: Array) -> Array:
-        rows = jax.tree.map(lambda stacked: stacked[index], batch.rows)
+    def micro_loss(changes: Tree, index: Array, parts: int) -> Array:
+        rows = jax.tree.map(lambda stacked: shard_rows(stacked[index, : stacked.shape[1] // parts]), batch.rows)
         return recipe.loss(recipe.model, overlay(base, changes, jax.random.fold_in(key, index)), rows) / batch.weight
 
-    def accumulate(index: Array, total: Tree) -> Tree:
-        return jax.tree.map(jnp.add, total, jax.value_and_grad(micro_loss)(changes, index))
+    def accumulate(index: Array, total: Tree, parts: int = 1) -> Tree:
+        return jax.tree.map(jnp.add, total, jax.value_and_grad(micro_loss)(changes, index, parts))
 
-    zero = (jnp.zeros((), jnp.float32), jax.tree.map(jnp.zeros_like, changes))
-    loss, gradient = jax.lax.fori_loop(0, batch.count, accumulate, zero)
+    total = (jnp.zeros((), jnp.float32), jax.tree.map(jnp.zeros_like, changes))
+    total = jax.lax.fori_loop(0, batch.count, accumulate, total)
+    if batch.halves is not None:
+        total = jax.lax.fori_loop(
+            batch.count, batch.count + batch.halves, functools.partial(accumulate, parts=2), total
+        )
+    loss, gradient = total
     return loss, pull_back(gradient)[0]
 
 
@@ -86,6 +95,6 @@ def compiled_step() -> Any:
 
     The CPU's default scheduler starts all work that is ready, so it would gather or rematerialise every layer at once.
     """
-    on_cpu = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+    on_cpu = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED", "xla_cpu_prefer_vector_width": 512}
     options = on_cpu if jax.default_backend() == "cpu" else None
     return jax.jit(train_step, static_argnums=0, donate_argnames="state", compiler_options=options)
