@@ -32,7 +32,7 @@ class Pretrained:
 
         self.source = Source.find(name, revision)
         self.config = self.source.json("config.json")
-        kind, quantized = self.config.get("model_type"), self.config.get("quantization_config")
+        kind, quantized = self.config.get("model_type", ""), self.config.get("quantization_config")
         require(kind in FAMILIES, f"{name} has model_type {kind!r}; implemented: {', '.join(FAMILIES)}.")
         if quantized:
             method = quantized.get("quant_method", "bitsandbytes")

@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from doran_jax.models.matmul import matmul
+from doran_jax.structs import Branch, Memory
 
 
 def with_memory(block: nn.Module, k: Array, v: Array, visible: Array | None) -> tuple[Array, Array, Array | None]:
     """Puts the block's `Memory` before its `[rows, kv_heads, keys, size]` keys and values."""
-    memory = block.get_variable("params", "memory")
+    memory: Memory | None = block.get_variable("params", "memory")
     if memory is None:
         return k, v, visible
     (rows, heads, _, size), slots = k.shape, len(memory.keys)
@@ -26,7 +27,7 @@ def with_branch(
     block: nn.Module, x: Float[Array, "tokens width"], y: Float[Array, "tokens width"], dtype: str
 ) -> Array:
     """Adds the block's `Branch` of its input `x` to its output `y`."""
-    branch = block.get_variable("params", "branch")
+    branch: Branch | None = block.get_variable("params", "branch")
     if branch is None:
         return y
     return y + matmul(nn.relu(matmul(x, branch.down, dtype) + branch.down_bias), branch.up, dtype) + branch.up_bias

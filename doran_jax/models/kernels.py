@@ -23,8 +23,8 @@ def cudnn(
     """cuDNN takes the mask as a dense bias, and lengths that are even."""
     require(dtype == "bfloat16" or implementation == "xla", "--compute.attention cudnn needs --dtype bfloat16.")
     padded_q, k, v, mask = _padded(q.swapaxes(1, 2), k, v, visible, multiple=2)
-    operands = (x.swapaxes(1, 2).astype(dtype) for x in (padded_q, k, v))
-    out = jax.nn.dot_product_attention(*operands, mask=mask[:, None], implementation=implementation)
+    query, key, value = (x.swapaxes(1, 2).astype(dtype) for x in (padded_q, k, v))
+    out = jax.nn.dot_product_attention(query, key, value, mask=mask[:, None], implementation=implementation)
     return out[:, : q.shape[1]].astype(q.dtype)
 
 

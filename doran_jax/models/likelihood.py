@@ -93,10 +93,10 @@ def _forward(hidden: Any, table: Any, count: Any, dtype: str) -> tuple[Array, An
 
 def _backward(dtype: str, saved: Any, g: Array) -> tuple[Array, Array | None, None]:
     slope, inputs = saved
-    return g[..., None] * slope, None if inputs is None else _table_gradient(*inputs, g, dtype), None
+    return g[..., None] * slope, None if inputs is None else _table_gradient(g, dtype, *inputs), None
 
 
-def _table_gradient(hidden: Array, table: Array, log_partition: Array, g: Array, dtype: str) -> Array:
+def _table_gradient(g: Array, dtype: str, hidden: Array, table: Array, log_partition: Array) -> Array:
     hidden = hidden.reshape(-1, hidden.shape[-1])
 
     def fold(gradient: Array, logits: Array, chunk: Array, start: Array) -> Array:

@@ -121,7 +121,8 @@ class ViT(nn.Module):
         x = (x + resize_positions(positions, pixels.shape[1] // arch.patch_size)).reshape(-1, arch.width)
         for index in range(arch.depth):
             x = run_layer(self, index, Layer(arch, self.compute, rows, index == arch.depth - 1, parent=None), x)
-        x, head = layer_norm(arch, "norm")(x), self.get_variable("params", "head")
+        x = layer_norm(arch, "norm")(x)
+        head: dict[str, Array] | None = self.get_variable("params", "head")
         return x if head is None else Dense(len(head["bias"]), True, dtype.name, name="head")(x)
 
 

@@ -28,7 +28,7 @@ class Generator:
         batches = -(-len(prompts) // self.batch_size)
         rows = -(-len(prompts) // (batches * shards)) * shards
         order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
-        continuations = {}
+        continuations: dict[int, list[int]] = {}
         for start in tqdm(range(0, len(order), rows), desc="Generating", leave=False, disable=None):
             indices = order[start : start + rows]
             padded = np.full((rows, _padded_length(len(prompts[indices[0]]))), NOTHING, np.int32)

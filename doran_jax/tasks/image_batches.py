@@ -30,7 +30,7 @@ class ImageRows(NamedTuple):
     @classmethod
     def of(cls, loader: ImageLoader, positions: Any, multiple: int, seed: Sequence[int] | None = None) -> "ImageRows":
         settings, count = loader.preprocessing, len(positions)
-        per_channel = np.divide([[settings.rescale] * 3, np.negative(settings.mean)], settings.std).astype(np.float32)
+        per_channel = (np.array([[settings.rescale] * 3, np.negative(settings.mean)]) / settings.std).astype(np.float32)
         scale, shift = np.broadcast_to(per_channel[:, None, None, None], (2, count, 1, 1, 3))
         fields = loader.pixels(positions, seed), scale, shift, loader.labels[positions], np.ones(count, np.float32)
         return cls(*(np.pad(field, [(0, -count % multiple)] + [(0, 0)] * (field.ndim - 1)) for field in fields))

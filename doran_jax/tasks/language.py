@@ -44,7 +44,7 @@ class LanguageTask(Task):
         super().__init__(pretrained, config, facts)
 
     @functools.cached_property
-    def facts(self) -> dict[str, Any]:  # type: ignore[override]
+    def facts(self) -> dict[str, Any]:
         data = self.config.data
         if self.stored_facts or data.template:
             return self.stored_facts or {"template": data.template}

@@ -39,7 +39,8 @@ def score(model: Llama, params: Tree, examples: Sequence[Example]) -> list[np.nd
     sizes = [len(example.tokens) for example in examples]
     length = _round_up(max(*sizes, min(sum(sizes), SCORING_LENGTH)))
     at_once = axis_size(*ROW_AXES) * (1 if jax.default_backend() == "cpu" else max(4096 // length, 1))
-    order, scores = lexicographic_order(examples), {}
+    order = lexicographic_order(examples)
+    scores: dict[int, np.ndarray] = {}
     with tqdm(total=len(examples), desc="Scoring", leave=False, disable=None) as progress:
         for start in range(0, len(order), SCORED_AT_ONCE):
             indices = order[start : start + SCORED_AT_ONCE]

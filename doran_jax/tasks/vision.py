@@ -45,7 +45,7 @@ class VisionTask(Task):
         super().__init__(pretrained, config, facts)
 
     @functools.cached_property
-    def facts(self) -> dict[str, Any]:  # type: ignore[override]
+    def facts(self) -> dict[str, Any]:
         if self.stored_facts:
             return self.stored_facts
         labels = self._training_images.classes if self.config.data.train else []

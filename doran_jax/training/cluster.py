@@ -16,7 +16,7 @@ from doran_jax.files import cache_folder
 
 def start(config: ClusterConfig) -> None:
     """Call before any array exists. Only `config.detect` lets JAX look for a cluster."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator.reuse_pages`.
     if jax.distributed.is_initialized() or not (config.detect or config.coordinator):

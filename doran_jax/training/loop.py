@@ -52,7 +52,10 @@ class Loop:
             for step, batch, counts in self._batches(done + 1):
                 if config.profile and step == done + 3:
                     profiler.enter_context(jax.profiler.trace(os.fspath(self.folder.tensorboard)))
-                rates, seeds = rates_at(step, self.steps, config.optim), np.uint32([config.seed % 2**32, step])
+                rates, seeds = (
+                    rates_at(step, self.steps, config.optim),
+                    np.array([config.seed % 2**32, step], np.uint32),
+                )
                 state, measured = compiled_step()(recipe, base, state, batch.on_devices(), rates, seeds)
                 values = {name: float(value) for name, value in measured.items()}
                 if not all(map(math.isfinite, values.values())):
