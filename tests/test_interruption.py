@@ -1,6 +1,7 @@
 """Real processes that are killed, signalled, or run out of disk."""
 
 import random
+import re
 import signal
 import socket
 import time
@@ -99,7 +100,7 @@ def test_a_failed_save_exits_non_zero_and_leaves_the_checkpoint_before(long_flag
     output = tiny.finish(
         tiny.spawn("train", *long_flags, "--workdir", tmp_path, code=NO_ROOM_AT_STEP_FOUR), succeeds=False
     )
-    assert "File too large" in output.splitlines()[-1] and "Traceback" not in output
+    assert re.search(r"^error: .*File too large", output, re.MULTILINE) and "Traceback" not in output, output
     assert [path.name for path in (tmp_path / "checkpoints").iterdir() if path.name.isdigit()] == ["2"]
     assert_finishes_identically(long_flags, tmp_path, undisturbed)
 

@@ -148,6 +148,22 @@ def test_a_merged_chat_model_stops_where_it_was_taught_to(flags, tmp_path):
     assert (model.generation_config.eos_token_id, model.dtype) == ([3, 1], torch.bfloat16)
 
 
+def test_an_export_answers_in_its_runs_template(trained, llama, tmp_path, capsys):
+    """The base model has a chat template, which would otherwise be the default."""
+    for kind in ("peft", "merged"):
+        tiny.doran("export", "--run", trained, "--format", kind, "--out", tmp_path / kind)
+    capsys.readouterr()
+    answers = []
+    for subject in (
+        ["--run", trained],
+        ["--model", tmp_path / "merged"],
+        ["--model", llama, "--peft", tmp_path / "peft"],
+    ):
+        tiny.doran("generate", *subject, "--dtype", "float32", "--prompt", "What is 1 + 4? ", "--max-new-tokens", 16)
+        answers.append(capsys.readouterr().out)
+    assert len(set(answers)) == 1
+
+
 def test_export_overwrites_nothing(trained, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     assert "is not empty" in tiny.refusal("export", "--run", trained, "--format", "merged", "--out", tmp_path)

@@ -28,7 +28,7 @@ class Subject:
     dtype: DType | None = None
     """Default: the run's, or bfloat16."""
     template: Template | None = None
-    """For --model. A run always uses its own."""
+    """For --model. A run always uses its own, and an export does by default."""
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
 
@@ -111,10 +111,6 @@ class Generate(Subject):
     batch_size: int = 32
     json: bool = False
     """Print one JSON object for each prompt."""
-
-    def adjust(self, config: Config) -> Config:
-        config = super().adjust(config)
-        return _override(config, data=config.data.with_defaults(template="plain"))
 
 
 def generate(flags: list[str]) -> None:

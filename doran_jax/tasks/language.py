@@ -19,6 +19,7 @@ from doran_jax.data.records import TEMPLATES, Record
 from doran_jax.errors import UserError, require
 from doran_jax.files import write_json
 from doran_jax.hub.pretrained import Pretrained
+from doran_jax.hub.source import Source
 from doran_jax.models.search import Decoding
 from doran_jax.tasks import language_evaluation
 from doran_jax.tasks.generation import Generator
@@ -28,6 +29,7 @@ from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
 
+FACTS_FILE = "doran_template.json"
 LEARNING_RATES = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}
 
 
@@ -48,8 +50,14 @@ class LanguageTask(Task):
         data = self.config.data
         if self.stored_facts or data.template:
             return self.stored_facts or {"template": data.template}
+        if not data.train and data.eval in (None, "auto"):
+            return {"template": "chat" if self.pretrained.source.tokenizer().chat_template else "plain"}
         tasks = self._tasks(data.train, "train") if data.train else self._tasks(data.eval, "test")
         return {"template": TEMPLATES[next(itertools.chain(*tasks.values())).shape]}
+
+    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:
+        if not self.config.data.template:
+            self.stored_facts = source.json(FACTS_FILE) or None
 
     @property
     def row_length(self) -> int:
@@ -106,6 +114,7 @@ class LanguageTask(Task):
 
     def export_extras(self, folder: Path) -> dict[str, Any]:
         self.encoder.tokenizer.save_pretrained(folder)
+        write_json(folder / FACTS_FILE, self.facts)
         generation = self.pretrained.source.json("generation_config.json") | {"eos_token_id": self.stop_tokens}
         generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
         write_json(folder / "generation_config.json", generation)

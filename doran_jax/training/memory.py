@@ -43,6 +43,8 @@ class MemoryModel:
             "optimizer": 2 * trained,
             # The running sum, one micro-batch's part of it, and the factors that both are gradients of.
             "gradients": 3 * trained,
+            # One weight, gathered and repacked for its product.
+            "scratch": 3 * max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(base)),
             "runtime": RUNTIME_BYTES,
         }
         return cls(arch, dtype, mesh, fixed)

@@ -104,7 +104,7 @@ def open_model(config: Config, peft_adapter: str | None) -> Run:
     if peft_adapter:
         adapter = peft.read_adapter(source, pretrained)
     head = adapter.head or pretrained.read_head(pretrained.tensors)
-    task.adopt_facts(source if adapter.head else pretrained.source, head)
+    task.adopt_facts(pretrained.source if head and not adapter.head else source, head)
     kernels = {
         module: low_rank.from_factors(pretrained.read(f"{module}/kernel", config.dtype), *leaves)
         for module, leaves in adapter.factors.items()
