@@ -54,7 +54,7 @@ class Benchmark:
             images = (
                 options.images.resolve() if options.images else workloads.noise_images(self.scratch / "images", 160)
             )
-            return Workload(options.vision_model, images, 16, rank=8, dropout=0, unit="examples")
+            return Workload(options.vision_model, images, rank=8, dropout=0, unit="examples")
         if case == "wide":
             model = workloads.random_model(
                 self.scratch / "wide", workloads.llama_shape(2048, 5632, 2, 16) | {"tie_word_embeddings": True}

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from doran_jax.errors import UserError
 
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name not in COMMANDS:
         sys.exit(f"error: there is no command {name!r}.\n{USAGE}")
     _show_messages()
+    _quiet_libraries()
     module, function = COMMANDS[name][0].split(":")
     try:
         getattr(importlib.import_module(f"doran_jax.cli.{module}"), function)(flags)
@@ -41,9 +43,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _show_messages() -> None:
     """Progress goes to standard output from one host; warnings go to standard error."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that PyTorch is absent.
-    for name in ("absl", "asyncio"):  # Through these, Orbax logs a traceback for each error that it also raises.
-        logging.getLogger(name).setLevel(logging.CRITICAL)
 
     def from_leader(record: logging.LogRecord) -> bool:
         import jax
@@ -56,3 +55,16 @@ def _show_messages() -> None:
     logger = logging.getLogger("doran_jax")
     logger.handlers, logger.propagate = [progress, warnings], False
     logger.setLevel(logging.INFO)
+
+
+def _quiet_libraries() -> None:
+    """So that an expected failure is one message."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that PyTorch is absent.
+    for name in ("absl", "asyncio"):  # Through these, Orbax logs a traceback for each error that it also raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+    def report(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":  # From each write still in flight when a save fails.
+            sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report

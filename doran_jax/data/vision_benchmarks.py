@@ -61,34 +61,30 @@ def _dsprites(feature: str, step: float) -> Dataset:
 
 
 _VALIDATION = "validation[:200]"
-VTAB_GROUPS = {
-    "natural": {
-        "cifar": Dataset("cifar100", 100, "test", 10_000, "train[45000:45200]"),
-        "caltech101": Dataset("caltech101", 102, "test", 6_084, "train[2754:2954]"),
-        "dtd": Dataset("dtd", 47, "test", 1_880, _VALIDATION),
-        "oxford_flowers102": Dataset("oxford_flowers102", 102, "test", 6_149, _VALIDATION),
-        "oxford_iiit_pet": Dataset("oxford_iiit_pet", 37, "test", 3_669, "train[2944:3144]"),
-        "svhn": Dataset("svhn_cropped", 10, "test", 26_032, "train[65931:66131]"),
-        "sun397": Dataset("sun397/tfds", 397, "test", 21_750, _VALIDATION),
-    },
-    "specialized": {
-        "patch_camelyon": Dataset("patch_camelyon", 2, "test", 32_768, _VALIDATION),
-        "eurosat": Dataset("eurosat/rgb", 10, "train[21600:]", 5_400, "train[16200:16400]"),
-        "resisc45": Dataset("resisc45", 45, "train[25200:]", 6_300, "train[18900:19100]"),
-        "diabetic_retinopathy": Dataset("diabetic_retinopathy_detection/btgraham-300", 5, "test", 42_670, _VALIDATION),
-    },
-    "structured": {
-        "clevr_count": Dataset("clevr", 8, "validation", 15_000, "train[63000:63200]", object_count),
-        "clevr_dist": Dataset("clevr", 6, "validation", 15_000, "train[63000:63200]", nearest_object),
-        "dmlab": Dataset("dmlab", 6, "test", 22_735, _VALIDATION),
-        "kitti": Dataset("kitti", 4, "test", 711, _VALIDATION, nearest_vehicle),
-        "dsprites_loc": _dsprites("label_x_position", 2),
-        "dsprites_ori": _dsprites("label_orientation", 2.5),
-        "smallnorb_azi": Dataset("smallnorb", 18, "test[50%:]", 12_150, "test[:200]", itemgetter("label_azimuth")),
-        "smallnorb_ele": Dataset("smallnorb", 9, "test[50%:]", 12_150, "test[:200]", itemgetter("label_elevation")),
-    },
+VTAB = {
+    # Natural
+    "cifar": Dataset("cifar100", 100, "test", 10_000, "train[45000:45200]"),
+    "caltech101": Dataset("caltech101", 102, "test", 6_084, "train[2754:2954]"),
+    "dtd": Dataset("dtd", 47, "test", 1_880, _VALIDATION),
+    "oxford_flowers102": Dataset("oxford_flowers102", 102, "test", 6_149, _VALIDATION),
+    "oxford_iiit_pet": Dataset("oxford_iiit_pet", 37, "test", 3_669, "train[2944:3144]"),
+    "svhn": Dataset("svhn_cropped", 10, "test", 26_032, "train[65931:66131]"),
+    "sun397": Dataset("sun397/tfds", 397, "test", 21_750, _VALIDATION),
+    # Specialized
+    "patch_camelyon": Dataset("patch_camelyon", 2, "test", 32_768, _VALIDATION),
+    "eurosat": Dataset("eurosat/rgb", 10, "train[21600:]", 5_400, "train[16200:16400]"),
+    "resisc45": Dataset("resisc45", 45, "train[25200:]", 6_300, "train[18900:19100]"),
+    "diabetic_retinopathy": Dataset("diabetic_retinopathy_detection/btgraham-300", 5, "test", 42_670, _VALIDATION),
+    # Structured
+    "clevr_count": Dataset("clevr", 8, "validation", 15_000, "train[63000:63200]", object_count),
+    "clevr_dist": Dataset("clevr", 6, "validation", 15_000, "train[63000:63200]", nearest_object),
+    "dmlab": Dataset("dmlab", 6, "test", 22_735, _VALIDATION),
+    "kitti": Dataset("kitti", 4, "test", 711, _VALIDATION, nearest_vehicle),
+    "dsprites_loc": _dsprites("label_x_position", 2),
+    "dsprites_ori": _dsprites("label_orientation", 2.5),
+    "smallnorb_azi": Dataset("smallnorb", 18, "test[50%:]", 12_150, "test[:200]", itemgetter("label_azimuth")),
+    "smallnorb_ele": Dataset("smallnorb", 9, "test[50%:]", 12_150, "test[:200]", itemgetter("label_elevation")),
 }
-VTAB = {name: dataset for group in VTAB_GROUPS.values() for name, dataset in group.items()}
 FGVC = {
     "cub": Dataset("caltech_birds2011", 200),
     "nabirds": Dataset(None, 555),

@@ -27,10 +27,6 @@ from doran_jax.trees import Tree
 log = logging.getLogger(__name__)
 
 
-class DivergedError(UserError):
-    """The loss or its gradient stopped being finite."""
-
-
 @dataclass(frozen=True)
 class Loop:
     task: Task
@@ -62,7 +58,7 @@ class Loop:
                     stack.close()
                     if cluster.is_leader():
                         set_aside(self.folder.checkpoints, step - 1)
-                    raise DivergedError(
+                    raise UserError(
                         f"Step {step} is not finite ({values}), so training stopped. The last good checkpoint is kept. "
                         "Try a lower --optim.learning-rate."
                     )
