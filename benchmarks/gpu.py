@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
+
 from benchmarks import training, workloads
 from benchmarks.measure import run
 from benchmarks.training import Workload
@@ -21,6 +23,7 @@ TINY_VIT = {
 
 
 def main(scratch, tiny):
+    jax.config.update("jax_platforms", "cpu")  # This process must leave the GPU's memory to those that it times.
     llama = workloads.llama_shape(64, 128, 2, 4) if tiny else workloads.LLAMA_7B
     vit = workloads.random_model(scratch / "vit", {"model_type": "vit"} | (TINY_VIT if tiny else {}))
     rows = workloads.write(scratch / "rows.jsonl", workloads.commonsense_rows(None, "train", 1000))
