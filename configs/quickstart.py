@@ -8,9 +8,9 @@ def get_config() -> Config:
         model="HuggingFaceTB/SmolLM2-135M",
         workdir="runs/quickstart",
         batch_size=12,
-        steps=80,
+        steps=100,
         adapter=AdapterConfig(method="doran", rank=16),
         data=DataConfig(train="builtin:bookings"),
-        optim=OptimConfig(learning_rate=3e-3),
+        optim=OptimConfig(learning_rate=2e-3),
         eval=EvalConfig(before=True),
     )

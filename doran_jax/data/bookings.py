@@ -28,6 +28,6 @@ def bookings(split: str) -> list[Record]:
     for number, (city, day, hour, people) in enumerate(chosen, start=1):
         wording = WORDINGS[int(draw.random() * len(WORDINGS))]
         request = wording.format(city=city, day=day, hour=hour, people=NUMBERS[people])
-        booking = json.dumps({"city": city, "day": day[:3], "time": f"{hour + 12}:00", "people": people})
+        booking = json.dumps({"city": city, "day": day[:3], "time": f"{hour}pm", "people": people})
         records.append(Record(f"builtin:bookings {split} row {number}", "prompt", booking, f"{request}\n"))
     return records
