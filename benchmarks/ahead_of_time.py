@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from doran_jax.cli.flags import parse_config
-from doran_jax.data.encoding import Example
-from doran_jax.data.packing import pack
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import pack
+from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Batch
-from doran_jax.training.layout import Layout
 from doran_jax.training.optimizer import Rates
 from doran_jax.training.step import MicroBatches, Recipe, compiled_step
 

@@ -33,9 +33,9 @@ def compare(work, model, data, rounds):
 def ours(work, model, data):
     from doran_jax import Config
     from doran_jax.config import DataConfig
-    from doran_jax.data.records import read_records
+    from doran_jax.data.text.records import read_records
+    from doran_jax.runs.loading import open_model
     from doran_jax.training import cluster
-    from doran_jax.training.runs import open_model
 
     config = Config(model=model, data=DataConfig(eval=str(data)))
     cluster.start(config.cluster)
@@ -59,8 +59,8 @@ def peer(work, model, data):
     import transformers
 
     from benchmarks.peer import DEVICE
-    from doran_jax.data.records import read_records
-    from doran_jax.data.templates import render_prompt
+    from doran_jax.data.text.records import read_records
+    from doran_jax.data.text.templates import render_prompt
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

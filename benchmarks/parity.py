@@ -15,8 +15,8 @@ from PIL import Image
 
 import doran_jax
 from doran_jax.cli import main as doran
-from doran_jax.data.images import decode
-from doran_jax.training.runs import open_model
+from doran_jax.data.images.pixels import decode
+from doran_jax.runs.loading import open_model
 
 TEXT = "Below is an instruction that describes a task. The quick brown fox jumps over the lazy dog, 1234 times."
 

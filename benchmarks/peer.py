@@ -13,11 +13,11 @@ import tyro
 from PIL import Image
 
 from doran_jax.config import DataConfig
-from doran_jax.data.corpus import Corpus
-from doran_jax.data.encoding import Encoder
-from doran_jax.data.image_sources import open_images
+from doran_jax.data.images.sources import open_images
 from doran_jax.data.order import batch_indices
-from doran_jax.data.records import read_records
+from doran_jax.data.text.corpus import Corpus
+from doran_jax.data.text.encoding import Encoder
+from doran_jax.data.text.records import read_records
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

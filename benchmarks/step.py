@@ -15,9 +15,10 @@ import numpy as np
 
 from doran_jax.cli.flags import parse_config
 from doran_jax.data.order import batch_indices
+from doran_jax.ops import allocator
+from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
-from doran_jax.training import allocator, cluster
-from doran_jax.training.layout import Layout
+from doran_jax.training import cluster
 from doran_jax.training.optimizer import Rates
 from doran_jax.training.step import MicroBatches, Recipe, compiled_step, loss_and_gradient
 

@@ -1,17 +1,16 @@
 """Weight-decomposed adapters for JAX: `W = m (W0 + BA) / (||W0 + BA|| + tau)`."""
 
-from typing import TYPE_CHECKING, Any
+from etils import epy
 
 from doran_jax.config import AdapterConfig, Config
 from doran_jax.errors import UserError
-from doran_jax.lazy import import_name
 
-if TYPE_CHECKING:
+with epy.lazy_api_imports(globals()):  # So that the command line starts without JAX.
     from doran_jax.adapters.masking import count_trainable, decay_mask, freeze, labels
     from doran_jax.adapters.transform import attach, init, merge
     from doran_jax.hub.pretrained import load_model
-    from doran_jax.training.runs import load_run
-    from doran_jax.training.train import train
+    from doran_jax.runs.loading import load_run
+    from doran_jax.runs.train import train
 
 __all__ = [
     "AdapterConfig",
@@ -28,15 +27,3 @@ __all__ = [
     "merge",
     "train",
 ]
-
-_MODULES = {
-    **dict.fromkeys(("attach", "init", "merge"), "adapters.transform"),
-    **dict.fromkeys(("count_trainable", "decay_mask", "freeze", "labels"), "adapters.masking"),
-    "load_model": "hub.pretrained",
-    "load_run": "training.runs",
-    "train": "training.train",
-}
-
-
-def __getattr__(name: str) -> Any:
-    return import_name(__name__, _MODULES, name)

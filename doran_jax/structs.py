@@ -20,7 +20,16 @@ class LowRankKernel:
 
 
 @struct.dataclass
-class Memory:
+class TrainedRows:
+    """Stands for the embedding table `w.at[ids].set(rows)` without forming it, or a gradient of its size."""
+
+    w: Any
+    rows: Float[Array, "tokens width"]
+    ids: tuple[int, ...] = struct.field(pytree_node=False)
+
+
+@struct.dataclass
+class PrefixKV:
     """Keys and values that every query of an attention block sees. It stands under the name `memory`."""
 
     keys: Float[Array, "slots kv_width"]
@@ -28,7 +37,7 @@ class Memory:
 
 
 @struct.dataclass
-class Branch:
+class ParallelAdapter:
     """A ReLU bottleneck beside an MLP, whose output is added to the MLP's. It stands under the name `branch`."""
 
     down: Float[Array, "width rank"]

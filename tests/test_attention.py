@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import tiny
 
-from doran_jax.data.encoding import Example
-from doran_jax.data.packing import pack
-from doran_jax.models import attention, kernels, likelihood
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import pack
 from doran_jax.models.llama import Context
+from doran_jax.ops import attention, cross_entropy, fused_attention
 
 BACK_ENDS = {
     "portable": attention.portable,
-    "cudnn's wrapper": functools.partial(kernels.cudnn, implementation="xla"),
-    "splash, interpreted": functools.partial(kernels.splash, interpret=True),
+    "cudnn's wrapper": functools.partial(fused_attention.cudnn, implementation="xla"),
+    "splash, interpreted": functools.partial(fused_attention.splash, interpret=True),
 }
 
 
@@ -51,7 +51,7 @@ def test_chunked_log_probabilities(vocabulary, count):
     targets, weights = draw.integers(0, vocabulary, (2, 20)), draw.random((2, 20)) * (np.arange(20) < count)
 
     def ours(hidden, table):
-        return (likelihood.target_log_probs(hidden, table, targets, jnp.int32(count), "float32") * weights).sum()
+        return (cross_entropy.target_log_probs(hidden, table, targets, jnp.int32(count), "float32") * weights).sum()
 
     def whole(hidden, table):
         return (

@@ -10,9 +10,9 @@ import tiny
 import torch
 
 from doran_jax import UserError
-from doran_jax.data import commonsense
-from doran_jax.data.choices import first_choice
-from doran_jax.data.templates import ALPACA
+from doran_jax.data.text import commonsense
+from doran_jax.data.text.choices import first_choice
+from doran_jax.data.text.templates import ALPACA
 from doran_jax.tasks import scoreboard
 
 

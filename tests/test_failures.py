@@ -9,7 +9,8 @@ import pytest
 import tiny
 
 from doran_jax.files import new_folder
-from doran_jax.training import memory, runs, train
+from doran_jax.runs import loading, train
+from doran_jax.training import memory
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -60,7 +61,7 @@ def test_a_folder_that_cannot_be_made(flags, tmp_path):
 
 def test_a_folder_that_cannot_be_written_is_found_before_evaluating(trained, tmp_path, monkeypatch):
     (tmp_path / ".writable").mkdir()  # Permissions would not stop root.
-    monkeypatch.delattr(runs.Run, "evaluate")
+    monkeypatch.delattr(loading.Run, "evaluate")
     assert str(tmp_path) in tiny.refusal("eval", "--run", trained, "--workdir", tmp_path)
 
 

@@ -11,10 +11,10 @@ import tiny
 from PIL import Image
 
 from doran_jax import UserError
-from doran_jax.data import image_loader
-from doran_jax.data.image_sources import has_test_split, open_images
-from doran_jax.data.images import Preprocessing, decode
-from doran_jax.data.vision_benchmarks import FGVC, VTAB, Dataset
+from doran_jax.data.images import loader
+from doran_jax.data.images.benchmarks import FGVC, VTAB, Dataset
+from doran_jax.data.images.pixels import Preprocessing, decode
+from doran_jax.data.images.sources import has_test_split, open_images
 
 
 def saved(image, format="PNG", **options):
@@ -113,15 +113,13 @@ def test_json_splits(tmp_path):
 @pytest.mark.parametrize("crop", [False, True])
 @pytest.mark.parametrize("size", [8, 96])
 def test_a_set_larger_than_the_cache_gives_the_same_pixels(photos, monkeypatch, size, crop):
-    def loader():
+    def make_loader():
         images = open_images(str(photos), "train")
-        return image_loader.ImageLoader(
-            images, range(21), images.classes, Preprocessing.of_checkpoint({}, size, crop), True
-        )
+        return loader.ImageLoader(images, range(21), images.classes, Preprocessing.of_checkpoint({}, size, crop), True)
 
-    whole = loader()
-    monkeypatch.setattr(image_loader, "CACHE_BYTES", 4 * size * size * 3)
-    part = loader()
+    whole = make_loader()
+    monkeypatch.setattr(loader, "CACHE_BYTES", 4 * size * size * 3)
+    part = make_loader()
     assert (len(whole.cached), len(part.cached)) == (21, 4)
     np.testing.assert_array_equal(part.pixels(range(21)), whole.pixels(range(21)))
 

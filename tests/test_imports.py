@@ -5,7 +5,7 @@ import graphlib
 
 import tiny
 
-ABOVE = {"cli": 6, "studies": 5, "training": 4, "tasks": 3, "hub": 2}
+ABOVE = {"cli": 7, "studies": 6, "runs": 5, "training": 4, "tasks": 3, "hub": 2, "ops": -1}
 """A package may import only lower ones. Those not listed import none, apart from BORROWED."""
 BORROWED = {("doran_jax.adapters.hypernetwork", "doran_jax.kan.bases")}
 

@@ -11,7 +11,7 @@ import torch
 
 from doran_jax import UserError, load_model
 from doran_jax.models.decode import decode
-from doran_jax.models.search import Decoding
+from doran_jax.models.sampling import Decoding
 from doran_jax.tasks.generation import Generator
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

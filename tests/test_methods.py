@@ -12,7 +12,7 @@ import transformers
 
 import doran_jax
 from doran_jax.config import Method
-from doran_jax.models.search import Decoding
+from doran_jax.models.sampling import Decoding
 from doran_jax.tasks.generation import Generator
 
 

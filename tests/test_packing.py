@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import doran_jax
-from doran_jax.data.encoding import Example
 from doran_jax.data.order import batch_indices
-from doran_jax.data.packing import pack
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import pack
 from doran_jax.models.llama import Context
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import Batch

@@ -12,13 +12,13 @@ import transformers
 
 import doran_jax
 from doran_jax import Config, UserError
-from doran_jax.data.encoding import Example
-from doran_jax.data.packing import pack
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import pack
 from doran_jax.hub import merged
+from doran_jax.runs.loading import open_model
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import Batch
 from doran_jax.training.optimizer import Rates, adamw
-from doran_jax.training.runs import open_model
 from doran_jax.training.step import MicroBatches, Recipe, State, compiled_step, loss_and_gradient
 
 TARGETS = ["q", "k", "v", "o", "gate", "up", "down"]

@@ -21,7 +21,7 @@ from doran_jax.cli import main
 from doran_jax.cli.flags import parse_config
 from doran_jax.hub.tensors import Tensors
 from doran_jax.tasks.registry import make_task
-from doran_jax.training.layout import Layout
+from doran_jax.runs.layout import Layout
 
 for flags in json.loads(sys.argv[1]):
     main(["train", *flags])

@@ -13,10 +13,10 @@ import tiny
 from doran_jax import Config, UserError, load_run, train
 from doran_jax.cli.flags import read_config
 from doran_jax.files import write_json
+from doran_jax.runs.layout import Layout
 from doran_jax.studies import Sweep, Tune, designs, page, paper
 from doran_jax.studies.folder import SweepFolder
 from doran_jax.studies.report import report
-from doran_jax.training.layout import Layout
 
 RATE = designs.RATE
 SWEEP = """

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from doran_jax import UserError
 from doran_jax.config import DataConfig
 from doran_jax.data import json_rows
-from doran_jax.data.bookings import bookings
-from doran_jax.data.encoding import Encoder
-from doran_jax.data.records import TEMPLATES, parse, read_records
 from doran_jax.data.tables import Row
+from doran_jax.data.text.bookings import bookings
+from doran_jax.data.text.encoding import Encoder
+from doran_jax.data.text.records import TEMPLATES, parse, read_records
 from doran_jax.hub.source import Source
 
 PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か", "true")]

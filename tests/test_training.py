@@ -18,9 +18,9 @@ import doran_jax
 from doran_jax import UserError
 from doran_jax.cli.flags import parse_config
 from doran_jax.config import OptimConfig
-from doran_jax.training import lock, loop
+from doran_jax.runs import lock, loop
+from doran_jax.runs.loading import merge_in_place
 from doran_jax.training.optimizer import rates_at
-from doran_jax.training.runs import merge_in_place
 from doran_jax.trees import by_path
 
 

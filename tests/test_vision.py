@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 import doran_jax
-from doran_jax.data.images import Preprocessing
+from doran_jax.data.images.pixels import Preprocessing
 from doran_jax.hub.vit import architecture
 
 

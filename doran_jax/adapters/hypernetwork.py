@@ -77,4 +77,4 @@ def _kan_identity(identity: Float[Array, "rank rank"]) -> Float[Array, "rank deg
 def _sizes(config: AdapterConfig) -> tuple[int, int]:
     if config.heads is None:
         raise UserError("doran needs AdapterConfig.heads: the attention heads, or 1 for a layer that has none.")
-    return config.heads, config.hidden or max(config.heads, 16)
+    return config.heads, config.hidden_width

@@ -28,7 +28,7 @@ def tau_of(leaves: dict[str, Array]) -> Array | float:
 def gain(w: Array, a: Array, b: Array, leaves: dict[str, Array], config: AdapterConfig) -> Float[Array, " outputs"]:
     """`m / (n + tau)`. Without tau, an all-zero column has no direction to rescale and gets a gain of 1."""
     norms = column_norms(w, jax.lax.stop_gradient(leaves["frozen_squared_norms"]), a, b)
-    if config.method == "dora" if config.detach_norm is None else config.detach_norm:
+    if config.detaches_norm:
         norms = jax.lax.stop_gradient(norms)
     denominator = norms + tau_of(leaves)
     return jnp.where(denominator > 0, leaves["m"] / jnp.where(denominator > 0, denominator, 1), 1)

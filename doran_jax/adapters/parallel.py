@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters.targets import Weights, find_targets, matrix_shape, uniform_factor
 from doran_jax.config import AdapterConfig
-from doran_jax.structs import Branch
+from doran_jax.structs import ParallelAdapter
 from doran_jax.trees import Tree, parent
 
 
@@ -23,9 +23,9 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
     return {"bottlenecks": bottlenecks}
 
 
-def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Branch]:
+def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, ParallelAdapter]:
     return {
-        f"{block}/branch": Branch(
+        f"{block}/branch": ParallelAdapter(
             own["down"], own["down_bias"], own["up"] * config.scale, own["up_bias"] * config.scale
         )
         for block, own in adapter["bottlenecks"].items()

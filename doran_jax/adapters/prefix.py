@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters.targets import Weights, find_targets, matrix_shape
 from doran_jax.config import AdapterConfig
-from doran_jax.structs import Memory
+from doran_jax.structs import PrefixKV
 from doran_jax.trees import Tree, parent
 
 
@@ -18,5 +18,5 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
     return {"prefixes": prefixes}
 
 
-def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Memory]:
-    return {f"{block}/memory": Memory(**leaves) for block, leaves in adapter["prefixes"].items()}
+def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, PrefixKV]:
+    return {f"{block}/memory": PrefixKV(**leaves) for block, leaves in adapter["prefixes"].items()}

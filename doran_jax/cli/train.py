@@ -10,14 +10,14 @@ from doran_jax.cli.flags import parse, parse_config
 
 def train(flags: list[str]) -> None:
     config = parse_config("train", flags)
-    from doran_jax.training import train
+    from doran_jax.runs import train
 
     train.train(config)
 
 
 def plan(flags: list[str]) -> None:
     config = parse_config("plan [--json]", [flag for flag in flags if flag != "--json"])
-    from doran_jax.training import plan
+    from doran_jax.runs import plan
 
     figures = plan.plan(config)
     print(json.dumps(figures, indent=2) if "--json" in flags else plan.describe(figures))
@@ -33,7 +33,7 @@ class Prepare:
 
 def prepare(flags: list[str]) -> None:
     options = parse(Prepare, "prepare", flags)
-    from doran_jax.data import tfds
+    from doran_jax.data.images import tfds
 
     for source in options.sources:
         tfds.prepare(source)

@@ -38,10 +38,15 @@ class Subject:
     def open(self) -> Any:
         require(self.run or self.model, "Give --run, or --model.")
         require(not (self.run and (self.peft or self.template)), "--peft and --template go with --model, not --run.")
-        from doran_jax.training import cluster, runs
+        from doran_jax.runs import loading
+        from doran_jax.training import cluster
 
         cluster.start(self.cluster)
-        return runs.open_run(self.run, self.adjust) if self.run else runs.open_model(self.adjust(Config()), self.peft)
+        return (
+            loading.open_run(self.run, self.adjust)
+            if self.run
+            else loading.open_model(self.adjust(Config()), self.peft)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +82,8 @@ class Evaluate(Subject):
 def evaluate(flags: list[str]) -> None:
     options = parse(Evaluate, "eval", flags)
     run = options.open()
+    from doran_jax.runs.folder import RunFolder, results_of
     from doran_jax.training.cluster import is_leader
-    from doran_jax.training.folder import RunFolder, results_of
 
     folder = RunFolder(options.workdir or options.run or f"runs/eval-{Path(str(options.peft or options.model)).name}")
     folder.require_writable()
@@ -153,7 +158,7 @@ class Export:
 
 def export(flags: list[str]) -> None:
     options = parse(Export, "export", flags)
-    from doran_jax.training import export
+    from doran_jax.runs import export
 
     export.export(Subject(run=options.run, model=options.model).open(), options.format, options.out, options.dtype)
     log.info(f"Wrote {options.out}.")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from doran_jax.config import Section
 from doran_jax.errors import require
+from doran_jax.section import NonNegative, Positive, Section
 
 Basis = Literal["chebyshev", "legendre", "bspline", "radial"]
 Transformation = Literal["tanh", "sigmoid", "none"]
@@ -14,7 +14,7 @@ Transformation = Literal["tanh", "sigmoid", "none"]
 class Architecture(Section):
     """The network of the paper's equation 2."""
 
-    width: int | None = None
+    width: Positive[int] | None = None
     """Hidden units, the paper's m. Default: up to 24 for lm, and 1024 for gd and sgd."""
     size: int = 6
     """Basis functions, the paper's n_d."""
@@ -22,8 +22,7 @@ class Architecture(Section):
     transformation: Transformation = "tanh"
     """Between the two layers."""
 
-    def __post_init__(self) -> None:
-        self.check("", positive="width")
+    def check(self) -> None:
         least = 4 if self.basis == "bspline" else 2
         require(least <= self.size <= 64, f"--size must be from {least} to 64 for {self.basis}, not {self.size}.")
 
@@ -34,15 +33,14 @@ class Training(Section):
 
     optimizer: Literal["lm", "gd", "sgd"] = "lm"
     """Levenberg-Marquardt, for accuracy; or the paper's gd and sgd, from its N(0, 1) start."""
-    steps: int | None = None
+    steps: Positive[int] | None = None
     """Default: at most 200 for lm, otherwise 1000."""
-    step_size: float | None = None
+    step_size: Positive[float] | None = None
     """For gd and sgd. Default: 1 / (2 sigma_max), times the batch's share for sgd."""
-    batch_share: float = 0.5
+    batch_share: Positive[float] = 0.5
     """The share of the points in each of sgd's batches."""
-    seed: int = 0
+    seed: NonNegative[int] = 0
 
-    def __post_init__(self) -> None:
-        self.check("", positive="steps step_size batch_share", non_negative="seed")
+    def check(self) -> None:
         require(self.batch_share <= 1, f"--batch-share must be at most 1, not {self.batch_share}.")
         require(self.optimizer != "lm" or not self.step_size, "--step-size is for --optimizer gd or sgd.")

@@ -14,8 +14,8 @@ from jaxtyping import Array, Bool, Int
 from doran_jax.mesh import replicate, shard_rows
 from doran_jax.models.cache import Cache
 from doran_jax.models.llama import Context, Llama, ancestors
-from doran_jax.models.matmul import wide
-from doran_jax.models.search import Decoding, Search, extend_beams, extend_one, pick
+from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one, pick
+from doran_jax.ops.matmul import wide
 from doran_jax.trees import Tree
 
 PROMPT_MULTIPLE = 64

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from doran_jax.models.matmul import matmul
+from doran_jax.ops.matmul import matmul
 from doran_jax.structs import LowRankKernel
 
 

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from doran_jax.models.attention import attend
 from doran_jax.models.cache import Cache
 from doran_jax.models.dense import Dense
-from doran_jax.models.extras import with_branch, with_memory
-from doran_jax.models.matmul import matmul, wide
+from doran_jax.models.extras import with_parallel_adapter, with_prefix
 from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
+from doran_jax.ops.attention import attend
+from doran_jax.ops.matmul import matmul, wide
 from doran_jax.trees import Tree
 
 
@@ -91,7 +91,7 @@ class Attention(nn.Module):
             compute = dataclasses.replace(
                 compute, dtype=cache.reading_type(q.shape[1], compute.dtype), attention="portable"
             )
-        out = attend(q, *with_memory(self, k, v, visible), compute, causal=cache is None).reshape(len(x), -1)
+        out = attend(q, *with_prefix(self, k, v, visible), compute, causal=cache is None).reshape(len(x), -1)
         return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
 
 
@@ -109,7 +109,9 @@ class MLP(nn.Module):
         arch, dtype = self.arch, self.compute.dtype
         gate = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="gate")(x)
         up = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="up")(x)
-        return with_branch(self, x, Dense(arch.width, arch.mlp_bias, dtype, name="down")(swiglu(gate, up)), dtype)
+        return with_parallel_adapter(
+            self, x, Dense(arch.width, arch.mlp_bias, dtype, name="down")(swiglu(gate, up)), dtype
+        )
 
 
 class Layer(nn.Module):

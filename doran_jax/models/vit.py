@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from doran_jax.models.attention import attend
 from doran_jax.models.dense import Dense
-from doran_jax.models.extras import with_branch, with_memory
-from doran_jax.models.matmul import contract, matmul, wide
+from doran_jax.models.extras import with_parallel_adapter, with_prefix
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
+from doran_jax.ops.attention import attend
+from doran_jax.ops.matmul import contract, matmul, wide
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Attention(nn.Module):
             return y.reshape(rows, -1, arch.heads, arch.head_size)
 
         q, k, v = project("q", asking), project("k", x).swapaxes(1, 2), project("v", x).swapaxes(1, 2)
-        out = attend(q, *with_memory(self, k, v, None), self.compute)
+        out = attend(q, *with_prefix(self, k, v, None), self.compute)
         return Dense(arch.width, True, dtype, name="o")(out.reshape(asking.shape))
 
 
@@ -72,7 +72,7 @@ class MLP(nn.Module):
     def __call__(self, x: Array) -> Array:
         dtype = self.compute.dtype
         hidden = gelu(Dense(self.arch.mlp_width, True, dtype, name="up")(x))
-        return with_branch(self, x, Dense(self.arch.width, True, dtype, name="down")(hidden), dtype)
+        return with_parallel_adapter(self, x, Dense(self.arch.width, True, dtype, name="down")(hidden), dtype)
 
 
 class Layer(nn.Module):

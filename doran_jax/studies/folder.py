@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from doran_jax.errors import require
 from doran_jax.files import read_versioned, write_json, write_text
+from doran_jax.runs.folder import RunFolder
 from doran_jax.studies.grid import Candidate, Cell, Sweep
-from doran_jax.training.folder import RunFolder
 
 FORMAT = 1
 DIVERGED = "diverged.txt"

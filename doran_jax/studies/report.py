@@ -5,13 +5,13 @@ from typing import Any
 from etils import epath
 
 from doran_jax.errors import require
+from doran_jax.runs.folder import RunFolder
 from doran_jax.studies import sweep_plots, sweep_tables
 from doran_jax.studies.folder import SweepFolder
 from doran_jax.studies.page import Page
 from doran_jax.studies.paper import TABLES
 from doran_jax.studies.run_report import describe_run
 from doran_jax.studies.scores import gather
-from doran_jax.training.folder import RunFolder
 
 
 def report(path: str) -> epath.Path:

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
+from doran_jax.runs.folder import RunFolder
+from doran_jax.runs.metrics import read_journal
 from doran_jax.studies.page import Page
-from doran_jax.training.folder import RunFolder
-from doran_jax.training.metrics import read_journal
 
 PLOTTED = {"tau": "Tau", "least_norm": "Least column norm", "mean_gain": "Mean gain, m / (n + tau)"}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from doran_jax.data.commonsense import TASKS
+from doran_jax.data.text.commonsense import TASKS
 from doran_jax.studies.folder import SweepFolder
 from doran_jax.studies.grid import Cell, Settings
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, UserError, require
+from doran_jax.runs.layout import KeptBase
+from doran_jax.runs.train import train
 from doran_jax.studies.folder import Outcome, SweepFolder
 from doran_jax.studies.grid import Cell, Sweep
 from doran_jax.tasks.registry import make_task
 from doran_jax.training import cluster
-from doran_jax.training.layout import KeptBase
-from doran_jax.training.train import train
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from doran_jax.data.encoding import Example
-from doran_jax.data.packing import deal_into_rows, lay_out, tree_size
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import deal_into_rows, lay_out, tree_size
 from doran_jax.mesh import ROW_AXES, axis_size, put_rows
 from doran_jax.models.decode import PROMPT_MULTIPLE, decode
 from doran_jax.models.llama import Llama
-from doran_jax.models.search import NOTHING, Decoding
+from doran_jax.models.sampling import NOTHING, Decoding
 from doran_jax.trees import Tree
 
 ROW_SLOTS = 640

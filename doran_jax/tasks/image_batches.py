@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from doran_jax.data.image_loader import ImageLoader
+from doran_jax.data.images.loader import ImageLoader
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.vit import ViT
+from doran_jax.ops import backend
 from doran_jax.tasks.scoring import score_batches
 from doran_jax.tasks.task import Batch, TrainingData
 from doran_jax.trees import Tree
@@ -41,8 +42,8 @@ def class_log_probs(model: ViT, params: Tree, rows: ImageRows) -> Float[Array, "
 
 def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int) -> np.ndarray:
     """`[images, classes]` log-probabilities."""
-    shards, budget = axis_size(*ROW_AXES), 1024 if jax.default_backend() == "cpu" else 16384
-    at_once = shards * min(max(budget // tokens, 1), -(-len(loader) // shards))
+    shards = axis_size(*ROW_AXES)
+    at_once = shards * min(max(backend.current().scoring_tokens // tokens, 1), -(-len(loader) // shards))
     parts = np.split(np.arange(len(loader)), range(at_once, len(loader), at_once))
     scores = score_batches(class_log_probs, model, params, (ImageRows.of(loader, part, at_once) for part in parts))
     return np.concatenate(list(tqdm(scores, "Scoring", len(parts), leave=False, disable=None)))[: len(loader)]

@@ -1,6 +1,5 @@
 """Causal language modelling."""
 
-import dataclasses
 import functools
 import itertools
 import logging
@@ -10,18 +9,17 @@ from typing import Any
 
 from jaxtyping import Array
 
-from doran_jax.config import Config
-from doran_jax.data import sources, subsets
-from doran_jax.data.choices import choices
-from doran_jax.data.corpus import Corpus
-from doran_jax.data.encoding import Encoder
-from doran_jax.data.packing import Rows
-from doran_jax.data.records import TEMPLATES, Record
+from doran_jax.data import subsets
+from doran_jax.data.text import sources
+from doran_jax.data.text.choices import choices
+from doran_jax.data.text.corpus import Corpus
+from doran_jax.data.text.encoding import Encoder
+from doran_jax.data.text.packing import Rows
+from doran_jax.data.text.records import TEMPLATES, Record
 from doran_jax.errors import UserError, require
 from doran_jax.files import write_json
-from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
-from doran_jax.models.search import Decoding
+from doran_jax.models.sampling import Decoding
 from doran_jax.tasks import language_evaluation
 from doran_jax.tasks.generation import Generator
 from doran_jax.tasks.packed_text import PackedText, entry_log_probs
@@ -30,29 +28,17 @@ from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
 
-FACTS_FILE = "doran_template.json"
-LEARNING_RATES = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}
+METADATA_FILE = "doran_template.json"
 
 
 class LanguageTask(Task):
     has_test_split = staticmethod(sources.has_test_split)
 
-    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
-        arch, method = pretrained.arch, config.adapter.method
-        rank = {"vera": 256, "prefix": 28, "parallel": min(arch.width // 16, 256)}.get(method, 32)
-        adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, heads=arch.heads)
-        config = dataclasses.replace(
-            config.with_defaults(epochs=3),
-            adapter=adapter.with_defaults(alpha=2 * adapter.r),
-            optim=config.optim.with_defaults(learning_rate=LEARNING_RATES.get(method, 3e-4), schedule="linear"),
-        )
-        super().__init__(pretrained, config, facts)
-
     @functools.cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         data = self.config.data
-        if self.stored_facts or data.template:
-            return self.stored_facts or {"template": data.template}
+        if self.stored_metadata or data.template:
+            return self.stored_metadata or {"template": data.template}
         if not data.train and data.eval in (None, "auto"):
             return {"template": "chat" if self.pretrained.source.tokenizer().chat_template else "plain"}
         first = self._first_record(data.train, "train") if data.train else self._first_record(data.eval, "test")
@@ -61,9 +47,9 @@ class LanguageTask(Task):
     def check_training_source(self) -> None:
         self._first_record(self.config.data.train, "train")
 
-    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:
+    def adopt_metadata(self, source: Source, head: dict[str, Any]) -> None:
         if not self.config.data.template:
-            self.stored_facts = source.json(FACTS_FILE) or None
+            self.stored_metadata = source.json(METADATA_FILE) or None
 
     @property
     def row_length(self) -> int:
@@ -72,7 +58,7 @@ class LanguageTask(Task):
     @functools.cached_property
     def encoder(self) -> Encoder:
         tokenizer, vocabulary = self.pretrained.source.tokenizer(), self.pretrained.arch.vocabulary
-        return Encoder(tokenizer, self.facts["template"], self.config.data, vocabulary)
+        return Encoder(tokenizer, self.metadata["template"], self.config.data, vocabulary)
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
@@ -90,9 +76,9 @@ class LanguageTask(Task):
             tasks = self._tasks(data.train, "train")
         corpus = Corpus(self.encoder.encode(itertools.chain(*tasks.values())))
         self._report_overlong(corpus.overlong, "training")
-        if not data.template and self.facts["template"] != "chat" and self.encoder.tokenizer.chat_template:
+        if not data.template and self.metadata["template"] != "chat" and self.encoder.tokenizer.chat_template:
             log.warning(
-                f"Rows are laid out as {self.facts['template']}. --data.template chat uses this model's own layout."
+                f"Rows are laid out as {self.metadata['template']}. --data.template chat uses this model's own layout."
             )
         return PackedText(corpus, self.encoder.tokenizer)
 
@@ -133,7 +119,7 @@ class LanguageTask(Task):
 
     def export_extras(self, folder: Path) -> dict[str, Any]:
         self.encoder.tokenizer.save_pretrained(folder)
-        write_json(folder / FACTS_FILE, self.facts)
+        write_json(folder / METADATA_FILE, self.metadata)
         generation = self.pretrained.source.json("generation_config.json") | {"eos_token_id": self.stop_tokens}
         generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
         write_json(folder / "generation_config.json", generation)

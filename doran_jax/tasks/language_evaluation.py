@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from doran_jax.config import EvalConfig
-from doran_jax.data.choices import choices, first_choice
-from doran_jax.data.encoding import Encoded, Encoder, Example
 from doran_jax.data.order import sample
-from doran_jax.data.records import Record
+from doran_jax.data.text.choices import choices, first_choice
+from doran_jax.data.text.encoding import Encoded, Encoder, Example
+from doran_jax.data.text.records import Record
 from doran_jax.errors import require
-from doran_jax.models.search import Decoding
+from doran_jax.models.sampling import Decoding
 from doran_jax.tasks import scoreboard
 from doran_jax.tasks.generation import Generator
 from doran_jax.tasks.packed_text import score
@@ -90,7 +90,9 @@ def evaluate(generator: Generator, questions: list[Question], config: EvalConfig
         results |= {"accuracy": boards[config.protocols[0]]["accuracy"], "protocols": boards}
         return Evaluation(results, predictions, "\n\n".join([heading, *map(scoreboard.table, boards, boards.values())]))
 
-    answerable = [question for question in questions if question.record.shape != "text" and config.exact_match]
+    answerable = [
+        question for question in questions if question.record.shape != "text" and config.exact_match is not False
+    ]
     if not answerable:
         return Evaluation(results, [], heading)
     predictions = _exact_match(generator, answerable)

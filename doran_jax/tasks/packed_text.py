@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
-from doran_jax.data.corpus import Corpus
-from doran_jax.data.encoding import Example
-from doran_jax.data.packing import Rows, group_into_rows, lexicographic_order, pack
+from doran_jax.data.text.corpus import Corpus
+from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.packing import Rows, group_into_rows, lexicographic_order, pack
 from doran_jax.mesh import ROW_AXES, axis_size
-from doran_jax.models.likelihood import target_log_probs
 from doran_jax.models.llama import Context, Llama
-from doran_jax.models.search import pick
+from doran_jax.models.sampling import pick
+from doran_jax.ops import backend
+from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.tasks.scoring import score_batches
 from doran_jax.tasks.task import Batch, TrainingData
 from doran_jax.trees import Tree
@@ -38,7 +38,7 @@ def score(model: Llama, params: Tree, examples: Sequence[Example]) -> list[np.nd
     """The log-probabilities of each example's supervised tokens."""
     sizes = [len(example.tokens) for example in examples]
     length = _round_up(max(*sizes, min(sum(sizes), SCORING_LENGTH)))
-    at_once = axis_size(*ROW_AXES) * (1 if jax.default_backend() == "cpu" else max(4096 // length, 1))
+    at_once = axis_size(*ROW_AXES) * max(backend.current().scoring_tokens // 2 // max(length, SCORING_LENGTH), 1)
     order = lexicographic_order(examples)
     scores: dict[int, np.ndarray] = {}
     with tqdm(total=len(examples), desc="Scoring", leave=False, disable=None) as progress:

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
-from doran_jax.config import Config
-from doran_jax.data.image_sources import TFDS_PREFIXES
+from doran_jax.config import Config, resolve
+from doran_jax.data.images.sources import TFDS_PREFIXES
 from doran_jax.errors import UserError
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.tasks.language import LanguageTask
@@ -15,14 +15,16 @@ from doran_jax.tasks.vision import VisionTask
 TASKS: dict[str, type[Task]] = {"language": LanguageTask, "vision": VisionTask}
 
 
-def make_task(config: Config, facts: dict[str, Any] | None = None) -> Task:
+def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     """The task's own `config` is resolved: defaults filled in, paths absolute, and the model's commit pinned."""
     if config.model is None:
         raise UserError("Give --model, or a --config file that sets it.")
     pretrained = Pretrained(config.model, config.revision)
     data = dataclasses.replace(config.data, train=_absolute(config.data.train), eval=_absolute(config.data.eval))
     config = dataclasses.replace(config, model=pretrained.source.name, revision=pretrained.source.commit, data=data)
-    return TASKS[pretrained.family.task](pretrained, config, facts)
+    arch = pretrained.arch
+    config = resolve(config, arch.width, arch.heads, getattr(arch, "image_size", None))
+    return TASKS[pretrained.family.task](pretrained, config, metadata)
 
 
 def _absolute(source: str | None) -> str | None:

@@ -5,7 +5,7 @@ from collections import Counter
 from statistics import fmean
 from typing import Any
 
-from doran_jax.data.commonsense import TASKS
+from doran_jax.data.text.commonsense import TASKS
 
 PROTOCOLS = {
     "likelihood": "likelihood (the likeliest of each row's choices; not the paper's protocol)",

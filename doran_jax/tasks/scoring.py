@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from doran_jax.compiler import compiler_options
 from doran_jax.data.prefetch import map_ahead
 from doran_jax.mesh import put_rows, replicate
+from doran_jax.ops import backend
 from doran_jax.trees import Tree
 
 Forward = Callable[[Any, Tree, Any], Array]
@@ -26,11 +26,8 @@ def score_batches(forward: Forward, model: Any, params: Tree, batches: Iterable[
 
 
 def _at_once() -> int:
-    """One call leaves a CPU's cores idle between its operations, and a second fills those gaps.
-
-    Several devices must take their calls in one order.
-    """
-    return 2 if jax.default_backend() == "cpu" and jax.device_count() == 1 else 1
+    """Several devices must take their calls in one order."""
+    return backend.current().calls_at_once if jax.device_count() == 1 else 1
 
 
 @functools.cache
@@ -38,4 +35,4 @@ def _jitted(forward: Forward) -> Any:
     def score_rows(model: Any, params: Tree, rows: Tree) -> Array:
         return replicate(forward(model, params, rows))
 
-    return jax.jit(score_rows, static_argnums=0, compiler_options=compiler_options())
+    return jax.jit(score_rows, static_argnums=0, compiler_options=backend.current().compiler_options)

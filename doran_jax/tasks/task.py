@@ -64,9 +64,9 @@ class Task(abc.ABC):
     config: Config
     """With this task's defaults filled in."""
 
-    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
-        """`facts` are what `self.facts` gave when a stored run was trained."""
-        self.pretrained, self.config, self.stored_facts = pretrained, config, facts
+    def __init__(self, pretrained: Pretrained, config: Config, metadata: dict[str, Any] | None) -> None:
+        """`metadata` are what `self.metadata` gave when a stored run was trained."""
+        self.pretrained, self.config, self.stored_metadata = pretrained, config, metadata
 
     def model(self, remat: bool = False) -> Any:
         compute = Compute(self.config.dtype, remat, self.config.compute.attention)
@@ -74,7 +74,7 @@ class Task(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """What was taken from the training data and is needed to use the run without it."""
 
     @property
@@ -86,7 +86,7 @@ class Task(abc.ABC):
     def check_training_source(self) -> None:
         """Opens the training data, without the work of preparing it."""
 
-    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:  # noqa: B027
+    def adopt_metadata(self, source: Source, head: dict[str, Any]) -> None:  # noqa: B027
         """For a model or adapter that is not a run: takes from its files what a run would have stored."""
 
     def new_weights(self) -> dict[str, Array]:

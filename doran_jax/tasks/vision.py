@@ -12,74 +12,67 @@ from jaxtyping import Array
 
 from doran_jax.config import Config
 from doran_jax.data import subsets
-from doran_jax.data.image_folders import image_files
-from doran_jax.data.image_loader import ImageLoader
-from doran_jax.data.image_set import ImageSet
-from doran_jax.data.image_sources import has_test_split, open_images, validation_splits
-from doran_jax.data.images import Preprocessing
+from doran_jax.data.images.folders import image_files
+from doran_jax.data.images.image_set import ImageSet
+from doran_jax.data.images.loader import ImageLoader
+from doran_jax.data.images.pixels import Preprocessing
+from doran_jax.data.images.sources import has_test_split, open_images, validation_splits
 from doran_jax.data.order import sample
 from doran_jax.errors import require
 from doran_jax.files import write_json
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
-from doran_jax.models.search import pick
+from doran_jax.models.sampling import pick
 from doran_jax.models.vit import resize_positions
 from doran_jax.tasks.image_batches import ImageBatches, ImageRows, class_log_probs, score
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.trees import Tree
 
 PROCESSOR_FILE = "preprocessor_config.json"
-RANKS = {"vera": 256}
-LEARNING_RATES = {"vera": 1e-2, "prefix": 1e-2, "full": 1e-4}
 
 
 class VisionTask(Task):
     has_test_split = staticmethod(has_test_split)
 
-    def __init__(self, pretrained: Pretrained, config: Config, facts: dict[str, Any] | None) -> None:
-        arch, method = pretrained.arch, config.adapter.method
-        adapter = config.adapter.with_defaults(rank=RANKS.get(method, 8), dropout=0.0, heads=arch.heads)
-        config = dataclasses.replace(
-            config.with_defaults(epochs=20),
-            adapter=adapter.with_defaults(alpha=adapter.r),
-            data=config.data.with_defaults(image_size=arch.image_size),
-            optim=config.optim.with_defaults(learning_rate=LEARNING_RATES.get(method, 5e-3), schedule="cosine"),
-        )
+    def __init__(self, pretrained: Pretrained, config: Config, metadata: dict[str, Any] | None) -> None:
+        arch = pretrained.arch
         self.size = config.data.image_size or 0
         require(self.size % arch.patch_size == 0, f"--data.image-size must be a multiple of {arch.patch_size}.")
-        super().__init__(pretrained, config, facts)
+        super().__init__(pretrained, config, metadata)
 
     @functools.cached_property
-    def facts(self) -> dict[str, Any]:
-        if self.stored_facts:
-            return self.stored_facts
+    def metadata(self) -> dict[str, Any]:
+        if self.stored_metadata:
+            return self.stored_metadata
         labels = self._training_images.classes if self.config.data.train else []
-        return self._facts(labels, self.pretrained.source.json(PROCESSOR_FILE), self.size, self.config.data.augment)
+        return self._metadata(labels, self.pretrained.source.json(PROCESSOR_FILE), self.size, self.config.data.augment)
 
-    def adopt_facts(self, source: Source, head: dict[str, Any]) -> None:
+    def adopt_metadata(self, source: Source, head: dict[str, Any]) -> None:
         require(head, f"{source.name} has no classifier. Train one with `doran train`.")
         names = source.json("config.json").get("id2label", {})
         labels = [names.get(str(id), f"LABEL_{id}") for id in range(len(head["head/bias"]))]
         processor = source.json(PROCESSOR_FILE) or self.pretrained.source.json(PROCESSOR_FILE)
         crop = processor.get("do_center_crop", False)
         size = processor.get("crop_size" if crop else "size", self.size)
-        self.stored_facts = self._facts(labels, processor, size["height"] if isinstance(size, dict) else size, crop)
+        self.stored_metadata = self._metadata(
+            labels, processor, size["height"] if isinstance(size, dict) else size, crop
+        )
 
     @staticmethod
-    def _facts(labels: list[str], processor: dict[str, Any], size: int, crop: bool) -> dict[str, Any]:
+    def _metadata(labels: list[str], processor: dict[str, Any], size: int, crop: bool) -> dict[str, Any]:
         preprocessing = Preprocessing.of_checkpoint(processor, size, crop)
         return {"labels": labels, "preprocessing": dataclasses.asdict(preprocessing)}
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(**self.facts["preprocessing"])
+        return Preprocessing(**self.metadata["preprocessing"])
 
     @property
     def row_length(self) -> int:
         return 1 + self._grid**2
 
     def new_weights(self) -> dict[str, Array]:
-        classes = len(self.facts["labels"])
+        classes = len(self.metadata["labels"])
         return {"head/kernel": jnp.zeros((self.pretrained.arch.width, classes)), "head/bias": jnp.zeros(classes)}
 
     def check_training_source(self) -> None:
@@ -115,7 +108,7 @@ class VisionTask(Task):
         return -(pick(class_log_probs(model, params, rows), jnp.asarray(rows.labels)) * rows.weights).sum()
 
     def evaluate(self, params: Tree, held_out: ImageLoader) -> Evaluation:
-        names, truth = self.facts["labels"], held_out.labels
+        names, truth = self.metadata["labels"], held_out.labels
         log_probs = score(self.model(), params, held_out, self.row_length)
         confusion = np.zeros((len(names), len(names)), int)
         np.add.at(confusion, (truth, log_probs.argmax(1)), 1)
@@ -143,14 +136,14 @@ class VisionTask(Task):
         return Evaluation(results, predictions, summary)
 
     def predict(self, params: Tree, paths: Sequence[str]) -> list[dict[str, Any]]:
-        labels = self.facts["labels"]
+        labels = self.metadata["labels"]
         images = ImageSet.of_files(((file, labels[0]) for path in paths for file in image_files(Path(path))), labels)
         loader = self._loader(images, range(len(images.names)), cache=True)
         return self._predictions(loader, score(self.model(), params, loader, self.row_length))
 
     def export_extras(self, folder: Path) -> dict[str, Any]:
         write_json(folder / PROCESSOR_FILE, self.preprocessing.for_transformers())
-        labels = self.facts["labels"]
+        labels = self.metadata["labels"]
         return {
             "architectures": ["ViTForImageClassification"],
             "id2label": dict(enumerate(labels)),
@@ -176,10 +169,10 @@ class VisionTask(Task):
         return validation_splits(str(self.config.data.train)) if self.config.data.validate else None
 
     def _loader(self, images: ImageSet, chosen: Sequence[int], cache: bool) -> ImageLoader:
-        return ImageLoader(images, chosen, self.facts["labels"], self.preprocessing, cache)
+        return ImageLoader(images, chosen, self.metadata["labels"], self.preprocessing, cache)
 
     def _predictions(self, loader: ImageLoader, log_probs: np.ndarray) -> list[dict[str, Any]]:
-        labels = self.facts["labels"]
+        labels = self.metadata["labels"]
         return [
             {
                 "image": loader.name(position),

@@ -1,1 +1,1 @@
-"""One step, one loop and one kind of run folder, for every task and method."""
+"""The trainer, which knows no task and no run folder."""

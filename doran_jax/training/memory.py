@@ -11,10 +11,10 @@ from jax.sharding import AbstractMesh
 
 from doran_jax.adapters.masking import trainable
 from doran_jax.config import ComputeConfig
-from doran_jax.models.attention import block_edges
-from doran_jax.models.likelihood import CHUNK
 from doran_jax.models.llama import LlamaArchitecture
 from doran_jax.models.settings import Architecture
+from doran_jax.ops.attention import block_edges
+from doran_jax.ops.cross_entropy import CHUNK
 from doran_jax.training.sharding import bytes_per_device
 from doran_jax.trees import Tree
 

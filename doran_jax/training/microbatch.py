@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import jax
-
 from doran_jax.config import ComputeConfig
 from doran_jax.errors import require
 from doran_jax.mesh import ROW_AXES
+from doran_jax.ops import backend
 from doran_jax.training.memory import GIB, MemoryModel
 
 USABLE_SHARE = 0.9
@@ -43,8 +42,8 @@ def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int,
     If nothing fits, the result is the smallest option; `require_fit` then explains.
     """
     shards = math.prod(memory.mesh.shape[axis] for axis in ROW_AXES)
-    # A micro-batch costs one read of the weights, here counted in tokens. Past the limit a CPU runs out of cache.
-    overhead, token_limit = (96, 1024) if jax.default_backend() == "cpu" else (512, 16384)
+    overhead = backend.current().micro_batch_overhead
+    token_limit = backend.current().micro_batch_tokens
     options = [
         MicroBatch(rows, length, remat, shards, halves)
         for length, counts in row_counts.items()

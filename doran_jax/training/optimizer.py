@@ -24,7 +24,7 @@ def adamw(rates: Rates) -> optax.GradientTransformation:
 
 def rates_at(step: int, steps: int, config: OptimConfig) -> Rates:
     """For steps from 1. The rate would be zero just before the first step and just after the last; none is wasted."""
-    warmup = min(steps // 10, 100) if config.warmup_steps is None else config.warmup_steps
+    warmup = config.warmup(steps)
     if step <= warmup:
         factor = step / warmup
     else:

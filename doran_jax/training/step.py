@@ -11,9 +11,9 @@ import optax
 from jaxtyping import Array
 
 from doran_jax.adapters.transform import emit, overlay
-from doran_jax.compiler import compiler_options
 from doran_jax.config import AdapterConfig
 from doran_jax.mesh import put_rows, shard_rows
+from doran_jax.ops import backend
 from doran_jax.tasks.task import Batch
 from doran_jax.training.optimizer import Rates, adamw
 from doran_jax.training.sharding import constrain
@@ -93,4 +93,6 @@ def train_step(
 
 @functools.cache
 def compiled_step() -> Any:
-    return jax.jit(train_step, static_argnums=0, donate_argnames="state", compiler_options=compiler_options())
+    return jax.jit(
+        train_step, static_argnums=0, donate_argnames="state", compiler_options=backend.current().compiler_options
+    )

@@ -15,15 +15,16 @@ from doran_jax.config import AdapterConfig, Config
 from doran_jax.errors import UserError, require
 from doran_jax.hub import peft
 from doran_jax.hub.source import Source
-from doran_jax.models.search import Decoding
+from doran_jax.models.sampling import Decoding
+from doran_jax.ops import allocator
+from doran_jax.runs.folder import RunFolder
+from doran_jax.runs.identity import differences, model_identity
+from doran_jax.runs.layout import Layout
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Evaluation
 from doran_jax.tasks.vision import VisionTask
-from doran_jax.training import allocator, checkpoints, sharding
-from doran_jax.training.folder import RunFolder
-from doran_jax.training.identity import differences, model_identity
-from doran_jax.training.layout import Layout
+from doran_jax.training import checkpoints, sharding
 from doran_jax.trees import Tree, by_path
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ def open_model(config: Config, peft_adapter: str | None) -> Run:
     if peft_adapter:
         adapter = peft.read_adapter(source, pretrained)
     head = adapter.head or pretrained.read_head(pretrained.tensors)
-    task.adopt_facts(pretrained.source if head and not adapter.head else source, head)
+    task.adopt_metadata(pretrained.source if head and not adapter.head else source, head)
     kernels = {
         module: low_rank.from_factors(pretrained.read(f"{module}/kernel", config.dtype), *leaves)
         for module, leaves in adapter.factors.items()

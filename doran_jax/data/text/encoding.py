@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from doran_jax.config import DataConfig, Template
-from doran_jax.data.records import Record
-from doran_jax.data.templates import Exchange, render, render_prompt
+from doran_jax.data.text.records import Record
+from doran_jax.data.text.templates import Exchange, render, render_prompt
 from doran_jax.errors import UserError, require
 
 RECORDS_AT_ONCE = 2048

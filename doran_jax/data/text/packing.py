@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from doran_jax.data.encoding import Example
+from doran_jax.data.text.encoding import Example
 
 BUNDLED_TOKENS = 3
 

@@ -2,8 +2,8 @@
 
 from types import ModuleType
 
-from doran_jax.data import image_folders
-from doran_jax.data.image_set import ImageSet
+from doran_jax.data.images import folders
+from doran_jax.data.images.image_set import ImageSet
 
 TFDS_PREFIXES = ("tfds:", "vtab:", "fgvc:")
 
@@ -24,7 +24,7 @@ def validation_splits(source: str) -> tuple[str, str] | None:
 
 def _reader(source: str) -> ModuleType:
     if not source.startswith(TFDS_PREFIXES):
-        return image_folders
-    from doran_jax.data import tfds  # Slow to import.
+        return folders
+    from doran_jax.data.images import tfds  # Slow to import.
 
     return tfds

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from doran_jax.data import commonsense
-from doran_jax.data.bookings import bookings
-from doran_jax.data.records import Record, read_records
+from doran_jax.data.text import commonsense
+from doran_jax.data.text.bookings import bookings
+from doran_jax.data.text.records import Record, read_records
 from doran_jax.errors import require
 
 BOOKINGS, COMMONSENSE = "builtin:bookings", "builtin:commonsense"

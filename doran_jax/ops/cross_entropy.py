@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from doran_jax.models.matmul import product, sum_over_tokens
+from doran_jax.ops.matmul import product, sum_over_tokens
 
 CHUNK = 1024
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from doran_jax.data.encoding import Encoded, Example
+from doran_jax.data.text.encoding import Encoded, Example
 
 
 class Corpus:

@@ -13,15 +13,17 @@ from doran_jax.adapters.transform import overlay
 from doran_jax.config import Config
 from doran_jax.data.order import steps_per_epoch
 from doran_jax.errors import require
+from doran_jax.ops import allocator
+from doran_jax.runs import lock
+from doran_jax.runs.folder import RunFolder, results_of
+from doran_jax.runs.identity import differences, model_identity
+from doran_jax.runs.layout import KeptBase, Layout
+from doran_jax.runs.loading import merge_in_place
+from doran_jax.runs.loop import Loop
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import Task, TrainingData
-from doran_jax.training import allocator, checkpoints, cluster, lock
-from doran_jax.training.folder import RunFolder, results_of
-from doran_jax.training.identity import differences, model_identity
-from doran_jax.training.layout import KeptBase, Layout
-from doran_jax.training.loop import Loop
+from doran_jax.training import checkpoints, cluster
 from doran_jax.training.microbatch import MicroBatch, require_fit
-from doran_jax.training.runs import merge_in_place
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +100,7 @@ def _begin(layout: Layout, data: TrainingData, folder: RunFolder) -> tuple[Loop,
         "config": dataclasses.asdict(task.config),
         "steps": total_steps(task, data),
         "parameters": layout.parameter_counts,
-        "facts": task.facts,
+        "facts": task.metadata,
         "model": model_identity(task),
         "data": {"examples": len(data), "contents": data.fingerprint()},
     }

@@ -14,11 +14,13 @@ import numpy as np
 from doran_jax.data.order import batch_indices
 from doran_jax.data.prefetch import map_ahead
 from doran_jax.errors import DivergedError
+from doran_jax.ops import allocator
+from doran_jax.runs import adapter_stats
+from doran_jax.runs.folder import RunFolder
+from doran_jax.runs.metrics import Metrics
 from doran_jax.tasks.task import Task, TrainingData
-from doran_jax.training import allocator, cluster, layers
+from doran_jax.training import cluster
 from doran_jax.training.checkpoints import Saver, set_aside
-from doran_jax.training.folder import RunFolder
-from doran_jax.training.metrics import Metrics
 from doran_jax.training.microbatch import MicroBatch
 from doran_jax.training.optimizer import rates_at
 from doran_jax.training.step import MicroBatches, Recipe, State, compiled_step
@@ -85,8 +87,8 @@ class Loop:
         return state
 
     def _record_layers(self, step: int, base: Tree, state: State, metrics: Metrics | None) -> None:
-        if layers.is_recorded(step, self.steps):
-            measured = layers.layer_statistics(base, state.adapter, self.task.config.adapter)
+        if adapter_stats.is_recorded(step, self.steps):
+            measured = adapter_stats.layer_statistics(base, state.adapter, self.task.config.adapter)
             if metrics is not None and measured:
                 metrics.layers.add({"step": step, "kernels": measured})
 

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from doran_jax.config import Template
-from doran_jax.data.records import Record
+from doran_jax.data.text.records import Record
 from doran_jax.errors import UserError, require
 
 Exchange = tuple[str, str]

@@ -13,13 +13,13 @@ from doran_jax.errors import require
 from doran_jax.files import new_folder
 from doran_jax.hub import merged, peft
 from doran_jax.hub.pretrained import StoredWeights
-from doran_jax.structs import Branch, LowRankKernel, Memory
-from doran_jax.training.runs import Run
+from doran_jax.runs.loading import Run
+from doran_jax.structs import LowRankKernel, ParallelAdapter, PrefixKV
 from doran_jax.trees import parent
 
 NO_EXACT_EXPORT = {
-    Memory: "its extra keys and values fold into no weight, and PEFT's prefixes are placed differently",
-    Branch: "its bottleneck is not linear, so it folds into no weight, and PEFT has no such layer",
+    PrefixKV: "its extra keys and values fold into no weight, and PEFT's prefixes are placed differently",
+    ParallelAdapter: "its bottleneck is not linear, so it folds into no weight, and PEFT has no such layer",
 }
 
 

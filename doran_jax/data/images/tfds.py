@@ -10,9 +10,9 @@ from typing import Any
 import tensorflow_datasets as tfds
 from PIL import Image
 
-from doran_jax.data.image_set import SPLIT_NAMES, ImageSet
-from doran_jax.data.images import decode
-from doran_jax.data.vision_benchmarks import BENCHMARKS, Dataset
+from doran_jax.data.images.benchmarks import BENCHMARKS, Dataset
+from doran_jax.data.images.image_set import SPLIT_NAMES, ImageSet
+from doran_jax.data.images.pixels import decode
 from doran_jax.errors import UserError, require
 
 

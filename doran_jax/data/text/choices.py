@@ -2,7 +2,7 @@
 
 import re
 
-from doran_jax.data.records import Record
+from doran_jax.data.text.records import Record
 
 
 def choices(record: Record) -> list[str]:

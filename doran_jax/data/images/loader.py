@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from doran_jax.data.image_set import ImageSet
-from doran_jax.data.images import Preprocessing, decode
+from doran_jax.data.images.image_set import ImageSet
+from doran_jax.data.images.pixels import Preprocessing, decode
 from doran_jax.errors import require
 
 CACHE_BYTES = 2**30

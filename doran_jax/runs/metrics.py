@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from doran_jax.files import is_remote, json_lines, write_text
 from doran_jax.lazy import hidden
-from doran_jax.training.folder import RunFolder
+from doran_jax.runs.folder import RunFolder
 
 
 def read_journal(path: epath.Path) -> list[dict[str, Any]]:

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
 from doran_jax.mesh import AXES, ROW_AXES, axis_size
-from doran_jax.models import kernels
-from doran_jax.models.matmul import contract, sum_over_tokens
 from doran_jax.models.settings import Compute
+from doran_jax.ops import fused_attention
+from doran_jax.ops.matmul import contract, sum_over_tokens
 
 HIDDEN_SCORE = -1e30  # Finite, so that a padding token that sees nothing gives no NaN.
 
@@ -30,7 +30,9 @@ def attend(
 
     `causal` promises that the queries are the last keys and see nothing later, so those scores are never computed.
     """
-    function = {"portable": portable, "cudnn": kernels.cudnn, "splash": kernels.splash}[compute.attention]
+    function = {"portable": portable, "cudnn": fused_attention.cudnn, "splash": fused_attention.splash}[
+        compute.attention
+    ]
     return by_row_and_head(functools.partial(function, dtype=compute.dtype, causal=causal))(q, k, v, visible)
 
 

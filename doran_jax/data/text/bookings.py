@@ -4,7 +4,7 @@ import itertools
 import json
 import random
 
-from doran_jax.data.records import Record
+from doran_jax.data.text.records import Record
 
 SIZES = {"train": 2000, "test": 100}
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")

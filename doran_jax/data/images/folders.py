@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from doran_jax.data.image_set import SPLIT_NAMES, ImageSet
+from doran_jax.data.images.image_set import SPLIT_NAMES, ImageSet
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_json, read_lines
 

@@ -1,0 +1,1 @@
+"""Images: from folders and datasets to pixels."""

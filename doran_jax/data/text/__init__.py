@@ -1,0 +1,1 @@
+"""Text: from rows of a table to packed tokens."""

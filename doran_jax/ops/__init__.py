@@ -1,0 +1,1 @@
+"""Products, attention and cross-entropy: the only place that knows a back end."""

@@ -1,0 +1,1 @@
+"""Run folders: training into one, and planning, loading and exporting it."""
