@@ -25,16 +25,22 @@ def column_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
-    """The rows that are not blank. In a CSV file, the header is the first line that `is_header` accepts."""
-    return (row for row in _rows(path, is_header) if not all(map(_is_blank, row.cells.values())))
+def read_table(
+    path: Path, is_header: Callable[[list[str]], bool], keep_blank: bool = False, encoding: str | None = None
+) -> Iterator[Row]:
+    """In a CSV file, the header is the first line that `is_header` accepts.
+
+    `keep_blank` keeps rows whose cells are all empty, such as `""` or `,,`. An empty line is never a row.
+    """
+    rows = _rows(path, is_header, encoding)
+    return (row for row in rows if keep_blank or not all(map(_is_blank, row.cells.values())))
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
+def _rows(path: Path, is_header: Callable[[list[str]], bool], encoding: str | None) -> Iterator[Row]:
     require(path.is_file(), f"{path} does not exist.")
     suffix = path.suffix.lower()
     if suffix == ".parquet":
@@ -43,19 +49,19 @@ def _rows(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Row]:
     known = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
     require(suffix in known, f"{path}: expected a {', '.join(known)} or .parquet file.")
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
             if suffix.endswith("sv"):
                 yield from _csv_rows(path, file, is_header)
             else:
                 yield from (_row(where, cells.items()) for where, cells in json_rows(path, file))
     except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+        raise EncodingError(f"{path} is not {encoding or 'UTF-8'} text ({error.reason}). Save it as UTF-8.") from None
 
 
-def is_semicolon_separated(path: Path, is_header: Callable[[list[str]], bool]) -> bool:
+def is_semicolon_separated(path: Path, is_header: Callable[[list[str]], bool], encoding: str | None = None) -> bool:
     if not path.suffix.lower().endswith("sv"):
         return False
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with path.open(encoding=encoding or "utf-8-sig", newline="") as file:
         return _find_header(path, list(itertools.islice(file, HEADER_SEARCH_LINES)), is_header)[1] == ";"
 
 
@@ -76,10 +82,13 @@ def _csv_rows(path: Path, file: TextIO, is_header: Callable[[list[str]], bool]) 
     reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     where = f"{path}, line {skipped + 1}"
     try:
-        header = next(reader)
+        header = [""] * _has_row_names(top[skipped:], delimiter) + next(reader)
         named = max(index + 1 for index, name in enumerate(header) if name.strip())
         while (where := f"{path}, line {skipped + reader.line_num + 1}") and (cells := next(reader, None)) is not None:
-            if any(cell.strip() for cell in cells):
+            if not any(cell.strip() for cell in cells):
+                if len(cells) >= named:
+                    yield _row(where, ((name, "") for name in header))
+            else:
                 require(
                     len(cells) >= named and not any(cell.strip() for cell in cells[len(header) :]),
                     f"{where}: {len(cells)} cells under {len(header)} headings. "
@@ -88,6 +97,14 @@ def _csv_rows(path: Path, file: TextIO, is_header: Callable[[list[str]], bool]) 
                 yield _row(where, zip(header, (cell.replace("\r\n", "\n") for cell in cells), strict=False))
     except csv.Error as error:
         raise UserError(f"{where}: {error}. Check its quotes.") from None
+
+
+def _has_row_names(lines: list[str], delimiter: str) -> bool:
+    """R's write.table starts each row with its quoted name, under no heading."""
+    lines = [line for line in lines if line.strip()]
+    header, *rows = csv.reader(lines, delimiter=delimiter)
+    one_more = all(len(cells) == len(header) + 1 for cells in rows) and any(cells[-1] for cells in rows)
+    return one_more and all(line.startswith('"') for line in lines)
 
 
 def _find_header(path: Path, lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
@@ -101,6 +118,10 @@ def _find_header(path: Path, lines: list[str], is_header: Callable[[list[str]], 
 
 class NoHeaderError(UserError):
     """Lets the caller add which columns it wanted."""
+
+
+class EncodingError(UserError):
+    """Lets the caller add the flag that names an encoding."""
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
