@@ -60,3 +60,16 @@ def test_chunked_log_probabilities(vocabulary, count):
 
     actual, expected = (jax.jit(jax.value_and_grad(loss, (0, 1)))(hidden, table) for loss in (ours, whole))
     tiny.assert_trees_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_confident_prediction_over_a_float32_table_has_no_negative_loss_and_no_gradient():
+    table = np.random.default_rng(0).standard_normal((300, 64), np.float32)
+    targets = np.arange(40).reshape(2, 20)
+
+    def loss(hidden, table):
+        return -cross_entropy.target_log_probs(hidden, table, targets, jnp.int32(20), "bfloat16")
+
+    hidden = 3 * table[targets]
+    assert 0 <= jax.jit(loss)(hidden, table).min() <= jax.jit(loss)(hidden, table).max() < 1e-6
+    gradients = jax.jit(jax.grad(lambda *inputs: loss(*inputs).sum(), (0, 1)))(hidden, table)
+    assert max(np.abs(gradient).max() for gradient in gradients) < 1e-6

@@ -1,9 +1,11 @@
 """Logits and generated tokens against transformers."""
 
+import dataclasses
 import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
@@ -11,7 +13,10 @@ import torch
 
 from doran_jax import UserError, load_model
 from doran_jax.models.decode import decode
+from doran_jax.models.llama import Context
 from doran_jax.models.sampling import Decoding
+from doran_jax.ops.cross_entropy import target_log_probs
+from doran_jax.structs import TrainedRows
 from doran_jax.tasks.generation import Generator
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -131,3 +136,48 @@ def test_decoding_one_prompt_makes_no_float32_copy_of_the_weights(tmp_path):
     program = decode.lower(model, Decoding(4), params, forest, ends, np.zeros((1, 1, 2), np.uint32), np.int32([1]))
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
     assert program.compile().memory_analysis().temp_size_in_bytes < weights / 2
+
+
+def next_token_loss(model, params, tokens):
+    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
+    context = Context.of_trees(positions, np.full(tokens.shape, tokens.shape[1]))
+    hidden, _ = model.apply({"params": params}, tokens, context, method=model.hidden)
+    count, table = jnp.int32(tokens.shape[1] - 1), model.unembedding(params)
+    return -target_log_probs(hidden[:, :-1], table, tokens[:, 1:], count, model.compute.dtype).mean()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_rows_act_as_the_table_that_holds_them(tied, tmp_path):
+    folder = tiny.language_model(tmp_path, vocab_size=1500, tie_word_embeddings=tied, num_hidden_layers=1)
+    (model, params), reference = load_model(str(folder)), tiny.reference(folder)
+    ids, tokens = (1400, 2, 700), np.array([[5, 2, 9, 1400, 2, 1023, 1024, 1499, 600]])
+    tables = {"embedding": reference.model.embed_tokens.weight} | (
+        {} if tied else {"unembedding": reference.lm_head.weight}
+    )
+    rows = dict(zip(tables, np.random.default_rng(0).standard_normal((2, 3, 32), np.float32), strict=False))
+    for name, table in tables.items():
+        table.data[list(ids)] = torch.tensor(rows[name])
+    expected = reference(torch.tensor(tokens), labels=torch.tensor(tokens))
+    expected.loss.backward()
+
+    def with_rows(rows):
+        return params | {name: TrainedRows(params[name], rows[name], ids) for name in rows}
+
+    loss, gradient = jax.jit(jax.value_and_grad(lambda rows: next_token_loss(model, with_rows(rows), tokens)))(rows)
+    assert loss == pytest.approx(expected.loss.item(), abs=1e-5)
+    tiny.assert_trees_close(
+        gradient, {name: table.grad[list(ids)].numpy() for name, table in tables.items()}, atol=1e-5
+    )
+    np.testing.assert_allclose(tiny.logits(model, with_rows(rows), tokens), expected.logits.detach(), atol=1e-4)
+
+
+def test_trained_rows_need_nothing_of_the_size_of_the_table(llama):
+    model, params = load_model(str(llama), "bfloat16")
+    model = model.clone(arch=dataclasses.replace(model.arch, vocabulary=500_000, tied=True))
+    table = jax.ShapeDtypeStruct((500_000, 32), jnp.bfloat16)
+
+    def loss(rows, table):
+        return next_token_loss(model, params | {"embedding": TrainedRows(table, rows, (2, 3))}, tiny.tokens())
+
+    program = jax.jit(jax.grad(loss)).lower(np.zeros((2, 32), np.float32), table).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 500_000 * 32 / 4

@@ -1,8 +1,11 @@
 """Meshes of simulated devices, which need processes of their own."""
 
+import dataclasses
+import itertools
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -10,7 +13,7 @@ import tiny
 from doran_jax import UserError
 from doran_jax.config import MeshConfig
 from doran_jax.models.settings import Architecture
-from doran_jax.training.sharding import choose_mesh
+from doran_jax.training.sharding import choose_mesh, on_devices
 
 MESHES = {(8, 1, 1): 1, (1, 8, 1): 8, (2, 2, 2): 4}
 """And how many ways each splits a matrix."""
@@ -138,3 +141,46 @@ def test_unset_axes_are_filled_in(axes, devices, memory_share, expected):
 def test_a_mesh_that_does_not_divide_is_refused(axes, message):
     with pytest.raises(UserError, match=message):
         choose_mesh(MeshConfig(**axes), 32, ARCH, 0.1)
+
+
+@dataclasses.dataclass(frozen=True)
+class StandIn:
+    id: int
+    platform: str
+    device_kind: str
+    slice_index: int
+    process_index: int
+    coords: tuple = ()
+    core_on_chip: int = 0
+
+
+def gpu_hosts(*sizes):
+    hosts = [host for host, size in enumerate(sizes) for _ in range(size)]
+    return [StandIn(id, "gpu", "NVIDIA H100", host, host) for id, host in enumerate(hosts)]
+
+
+def tpu_slices(kind, torus, slices=1):
+    places = itertools.product(range(slices), itertools.product(*map(range, torus)))
+    return [StandIn(id, "tpu", kind, index, id // 4, coords) for id, (index, coords) in enumerate(places)]
+
+
+@pytest.mark.parametrize(
+    ("devices", "shape", "slices_in_a_replica"),
+    [
+        (gpu_hosts(8, 8), (2, 8, 1), 1),
+        (gpu_hosts(8, 8), (16, 1, 1), 1),
+        (gpu_hosts(4, 4, 4, 4), (2, 4, 2), 2),
+        (gpu_hosts(8, 4), (3, 4, 1), 1),
+        (tpu_slices("TPU v6 lite", (4, 4, 1)), (1, 8, 2), 1),
+        (tpu_slices("TPU v4", (4, 4, 4)), (8, 8, 1), 1),
+        (tpu_slices("TPU v5 lite", (4, 4, 1), slices=2), (4, 8, 1), 1),
+        (tpu_slices("TPU v4", (2, 2, 4), slices=4), (2, 16, 2), 2),
+    ],
+)
+def test_meshes_over_hosts_and_slices_keep_weights_on_the_fast_links(devices, shape, slices_in_a_replica, monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: devices)
+    monkeypatch.setattr(jax._src.xla_bridge, "devices", lambda: devices)
+    grid = on_devices(choose_mesh(MeshConfig(*shape), len(devices), dataclasses.replace(ARCH, width=64), 0)).devices
+    assert grid.shape == shape and set(grid.flat) == set(devices)
+    assert {len({device.slice_index for device in replica.flat}) for replica in grid} == {slices_in_a_replica}
+    assert all(len({device.slice_index for device in group}) == 1 for group in grid.reshape(-1, shape[2]))

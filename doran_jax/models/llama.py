@@ -16,7 +16,8 @@ from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
 from doran_jax.ops.attention import attend
-from doran_jax.ops.matmul import matmul, wide
+from doran_jax.ops.embedding import Table, embed, unembed
+from doran_jax.ops.matmul import wide
 from doran_jax.trees import Tree
 
 
@@ -145,7 +146,7 @@ class Llama(nn.Module):
         arch, dtype = self.arch, wide(self.compute.dtype)
         table = nn.initializers.normal(0.02), (arch.vocabulary, arch.width)
         # Between attentions, all rows' tokens are one list: a CPU is much slower at reducing arrays with more axes.
-        x = jnp.asarray(self.param("embedding", *table))[tokens.reshape(-1)].astype(dtype)
+        x = embed(self.param("embedding", *table), tokens.reshape(-1), dtype)
         if not arch.tied:
             self.param("unembedding", *table)
         rotation = arch.rope.rotation(context.positions, arch.head_size, dtype)
@@ -157,9 +158,9 @@ class Llama(nn.Module):
         return RMSNorm(arch.norm_epsilon, name="norm")(x).reshape(*tokens.shape, -1), written
 
     @nn.nowrap
-    def unembedding(self, params: Tree) -> Float[Array, "vocabulary width"]:
+    def unembedding(self, params: Tree) -> Table:
         return params["embedding" if self.arch.tied else "unembedding"]
 
     @nn.nowrap
     def logits(self, params: Tree, hidden: Float[Array, "... width"]) -> Float[Array, "... vocabulary"]:
-        return matmul(hidden, self.unembedding(params).T, self.compute.dtype)
+        return unembed(self.unembedding(params), hidden, self.compute.dtype)

@@ -8,34 +8,54 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from doran_jax.ops.matmul import product, sum_over_tokens
+from doran_jax.ops.embedding import Table, find_rows, unembed
+from doran_jax.ops.matmul import product, rounded, sum_over_tokens, wide
+from doran_jax.structs import TrainedRows
 
 CHUNK = 1024
+MASKED_LOGIT = -1e30  # Finite, so that a chunk with every column masked gives no NaN.
 
 
 def target_log_probs(
     hidden: Float[Array, "rows slots width"],
-    table: Float[Array, "vocabulary width"],
+    table: Table,
     targets: Int[Array, "rows slots"],
     count: Int[Array, ""],
     dtype: str,
 ) -> Float[Array, "rows slots"]:
     """`log_softmax(hidden @ table.T)[target]` for the first `count` slots of each row. Later slots mean nothing."""
-    chosen = (hidden.astype(dtype).astype(hidden.dtype) * table[targets].astype(dtype)).sum(-1)
-    return chosen - _log_partition(hidden, table, count, dtype)
+    if not isinstance(table, TrainedRows):
+        target_logit, log_partition = _softmax_terms(hidden, table, targets, count, (), dtype)
+        return target_logit - log_partition
+    frozen = jax.lax.stop_gradient(table.w)
+    target_logit, log_partition = _softmax_terms(hidden, frozen, targets, count, table.ids, dtype)
+    logits = unembed(table.rows, hidden, dtype)
+    is_trained, row = find_rows(table, targets)
+    target_logit = jnp.where(is_trained, jnp.take_along_axis(logits, row[..., None], -1)[..., 0], target_logit)
+    return target_logit - jnp.logaddexp(log_partition, jax.nn.logsumexp(logits, -1))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _log_partition(hidden: Array, table: Array, count: Array, dtype: str) -> Float[Array, "rows slots"]:
-    return _on_first(count, functools.partial(_online_softmax, _as_bits(table), dtype, False), hidden)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _softmax_terms(
+    hidden: Array, table: Array, targets: Array, count: Array, skipped: tuple[int, ...], dtype: str
+) -> tuple[Float[Array, "rows slots"], Float[Array, "rows slots"]]:
+    """The target's logit, and the `logsumexp` of all logits but those of the `skipped` tokens.
+
+    Both are read from the same products, so no rounding can make the first exceed the second.
+    """
+    softmax = functools.partial(_online_softmax, table, skipped, dtype, False)
+    return _on_first(count, softmax, hidden, targets)[0]
 
 
-def _as_bits(table: Array) -> Array:
-    """XLA's CPU back end would convert the whole of a bfloat16 table to float32 in order to slice it."""
-    return table.view(jnp.uint16) if table.dtype == jnp.bfloat16 else table
+def _slice_rows(table: Array, start: Array, size: int) -> Array:
+    """XLA's CPU back end would convert a whole bfloat16 table to slice it, or outside the loop copy it as bits."""
+    if table.dtype != jnp.bfloat16:
+        return jax.lax.dynamic_slice_in_dim(table, start, size)
+    table, start = jax.lax.optimization_barrier((table, start))
+    return jax.lax.dynamic_slice_in_dim(table.view(jnp.uint16), start, size).view(jnp.bfloat16)
 
 
-def _on_first(count: Array, function: Callable[[Array], Any], hidden: Array) -> Any:
+def _on_first(count: Array, function: Callable[[Array, Array], Any], hidden: Array, targets: Array) -> Any:
     """Runs `function` on the smallest of a few fixed numbers of slots that covers `count`, and pads its results."""
     rows, slots, width = hidden.shape
     sizes = sorted({-(-slots * eighths // 8) for eighths in (1, 2, 4, 6, 8)})
@@ -45,66 +65,79 @@ def _on_first(count: Array, function: Callable[[Array], Any], hidden: Array) -> 
             x = x.reshape(rows, size, *x.shape[1:])
             return jnp.pad(x, [(0, 0), (0, slots - size)] + [(0, 0)] * (x.ndim - 2))
 
-        return jax.tree.map(padded, function(hidden[:, :size].reshape(-1, width)))
+        return jax.tree.map(padded, function(hidden[:, :size].reshape(-1, width), targets[:, :size].reshape(-1, 1)))
 
     return jax.lax.switch((count > jnp.array(sizes)).sum(), [functools.partial(on, size) for size in sizes])
 
 
-def _over_chunks(hidden: Array, table: Array, dtype: str, fold: Callable[..., Any], state: Any) -> Any:
+def _over_chunks(
+    hidden: Array, table: Array, skipped: tuple[int, ...], dtype: str, fold: Callable[..., Any], state: Any
+) -> Any:
     """Folds `fold(state, logits, chunk, start)` over the table. A ragged last chunk overlaps, with repeats masked."""
-    size, hidden = min(CHUNK, len(table)), hidden.astype(dtype)
+    size = min(CHUNK, len(table))
+    hidden = hidden.astype(dtype)
 
     def one_chunk(index: Array, state: Any) -> Any:
         start = jnp.minimum(index * size, len(table) - size)
-        chunk = jax.lax.dynamic_slice_in_dim(table, start, size)
-        chunk = chunk.view(jnp.bfloat16) if chunk.dtype == jnp.uint16 else chunk
+        chunk = _slice_rows(table, start, size)
         logits = product(hidden, chunk, dtype, transposed=True)
-        if len(table) % size:
-            logits = jnp.where(start + jnp.arange(size) >= index * size, logits, -jnp.inf)
+        if len(table) % size or skipped:
+            ids = start + jnp.arange(size)
+            mask = (ids >= index * size) & ~jnp.isin(ids, jnp.array(skipped, int))
+            logits = jnp.where(mask, logits, MASKED_LOGIT)
         return fold(state, logits, chunk, start)
 
     return jax.lax.fori_loop(0, -(-len(table) // size), one_chunk, state)
 
 
-def _online_softmax(table: Array, dtype: str, with_slope: bool, hidden: Array) -> tuple[Array, Array | None]:
-    """`logsumexp` of the logits, and its slope in `hidden`: the table's rows averaged under the softmax."""
+def _online_softmax(
+    table: Array, skipped: tuple[int, ...], dtype: str, with_grad: bool, hidden: Array, targets: Array
+) -> tuple[tuple[Array, Array], Array | None]:
+    """The two terms, and the second's gradient in `hidden`: the table's rows averaged under the softmax."""
 
-    def fold(state: Any, logits: Array, chunk: Array, _: Array) -> Any:
-        old_peak, total, slope = state
-        peak = jnp.maximum(old_peak, logits.max(-1, keepdims=True))
-        exponentials, fade = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
-        slope = slope * fade + product(exponentials, chunk, dtype) if with_slope else None
-        return peak, total * fade + exponentials.sum(-1, keepdims=True), slope
+    def fold(state: Any, logits: Array, chunk: Array, start: Array) -> Any:
+        target_logit, old_max, total, grad = state
+        found = jnp.take_along_axis(logits, targets - start, 1, fill_value=MASKED_LOGIT, wrap_negative_indices=False)
+        new_max = jnp.maximum(old_max, logits.max(-1, keepdims=True))
+        exponentials = jnp.exp(logits - new_max)
+        rescale = jnp.exp(old_max - new_max)
+        grad = grad * rescale + product(exponentials, chunk, dtype) if with_grad else None
+        return jnp.maximum(target_logit, found), new_max, total * rescale + exponentials.sum(-1, keepdims=True), grad
 
-    zero = jnp.zeros_like(hidden[:, :1])
-    start = zero - jnp.inf, zero, jnp.zeros_like(hidden) if with_slope else None
-    peak, total, slope = _over_chunks(hidden, table, dtype, fold, start)
-    return (peak + jnp.log(total))[:, 0], slope / total if with_slope else None
-
-
-def _forward(hidden: Any, table: Any, count: Any, dtype: str) -> tuple[Array, Any]:
-    """Takes the slope while a chunk's probabilities are at hand, so the backward pass need not recompute them."""
-    out, slope = _on_first(
-        count.value, functools.partial(_online_softmax, _as_bits(table.value), dtype, True), hidden.value
-    )
-    used = jnp.arange(out.shape[1]) < count.value
-    return out, (slope, (hidden.value, table.value, jnp.where(used, out, jnp.inf)) if table.perturbed else None)
+    zero = jnp.zeros_like(hidden[:, :1], wide(dtype))
+    start = zero + MASKED_LOGIT, zero + MASKED_LOGIT, zero, jnp.zeros_like(hidden, wide(dtype)) if with_grad else None
+    target_logit, max_logit, total, grad = _over_chunks(hidden, table, skipped, dtype, fold, start)
+    return (target_logit[:, 0], (max_logit + jnp.log(total))[:, 0]), grad / total if with_grad else None
 
 
-def _backward(dtype: str, saved: Any, g: Array) -> tuple[Array, Array | None, None]:
-    slope, inputs = saved
-    return g[..., None] * slope, None if inputs is None else _table_gradient(g, dtype, *inputs), None
+def _forward(hidden: Any, table: Any, targets: Any, count: Any, skipped: tuple[int, ...], dtype: str) -> Any:
+    """Takes the gradient while a chunk's probabilities are at hand, so the backward pass need not recompute them."""
+    softmax = functools.partial(_online_softmax, table.value, skipped, dtype, True)
+    terms, mean_row = _on_first(count.value, softmax, hidden.value, targets.value)
+    log_partition = jnp.where(jnp.arange(mean_row.shape[1]) < count.value, terms[1], jnp.inf)
+    return terms, (hidden.value, table.value, targets.value, mean_row, log_partition if table.perturbed else None)
 
 
-def _table_gradient(g: Array, dtype: str, hidden: Array, table: Array, log_partition: Array) -> Array:
+def _backward(skipped: tuple[int, ...], dtype: str, saved: Any, grads: Any) -> tuple[Array, Array | None, None, None]:
+    hidden, table, targets, mean_row, log_partition = saved
+    target_grad, partition_grad = grads
+    # For a confident prediction the two rows cancel, but only if they were rounded alike.
+    target_row = rounded(table[targets].astype(mean_row.dtype), dtype)
+    hidden_grad = (target_grad[..., None] * target_row + partition_grad[..., None] * mean_row).astype(hidden.dtype)
+    if log_partition is None:
+        return hidden_grad, None, None, None
     hidden = hidden.reshape(-1, hidden.shape[-1])
 
-    def fold(gradient: Array, logits: Array, chunk: Array, start: Array) -> Array:
-        part = sum_over_tokens(jnp.exp(logits - log_partition.reshape(-1, 1)), g.reshape(-1, 1) * hidden, dtype)
-        so_far = jax.lax.dynamic_slice_in_dim(gradient, start, len(chunk))
-        return jax.lax.dynamic_update_slice_in_dim(gradient, so_far + part, start, 0)
+    def fold(table_grad: Array, logits: Array, chunk: Array, start: Array) -> Array:
+        is_target = (targets.reshape(-1, 1) == start + jnp.arange(len(chunk))) & (logits > MASKED_LOGIT)
+        probabilities = jnp.exp(logits - log_partition.reshape(-1, 1))
+        logits_grad = target_grad.reshape(-1, 1) * is_target + partition_grad.reshape(-1, 1) * probabilities
+        so_far = jax.lax.dynamic_slice_in_dim(table_grad, start, len(chunk))
+        updated = so_far + sum_over_tokens(logits_grad, hidden, dtype)
+        return jax.lax.dynamic_update_slice_in_dim(table_grad, updated, start, 0)
 
-    return _over_chunks(hidden, table, dtype, fold, jnp.zeros(table.shape, g.dtype)).astype(table.dtype)
+    table_grad = _over_chunks(hidden, table, skipped, dtype, fold, jnp.zeros(table.shape, wide(dtype)))
+    return hidden_grad, table_grad.astype(table.dtype), None, None
 
 
-_log_partition.defvjp(_forward, _backward, symbolic_zeros=True)
+_softmax_terms.defvjp(_forward, _backward, symbolic_zeros=True)

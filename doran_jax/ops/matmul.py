@@ -20,6 +20,12 @@ def wide(dtype: Any) -> jnp.dtype:
     return jnp.promote_types(dtype, jnp.float32)
 
 
+def rounded(x: Array, dtype: Any) -> Array:
+    """`x` in its own type, with the precision of `dtype`. XLA would remove a cast there and back."""
+    info = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x, info.nexp, info.nmant)
+
+
 def contract(spec: str, x: Array, y: Array, dtype: Any) -> Array:
     """`einsum` on operands of `dtype`. Without HIGHEST, a GPU or TPU would round float32 operands."""
     precision = jax.lax.Precision.HIGHEST if wide(dtype) == dtype else None

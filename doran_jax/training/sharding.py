@@ -2,8 +2,12 @@
 
 import math
 import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -70,5 +74,16 @@ def choose_mesh(config: MeshConfig, devices: int, arch: Architecture, memory_sha
     return AbstractMesh((data, fsdp, tensor), AXES, (AxisType.Auto,) * 3)
 
 
-def on_devices(mesh: AbstractMesh) -> Mesh:
-    return jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+def on_devices(mesh: AbstractMesh, devices: Sequence[Any] | None = None) -> Mesh:
+    """Places the devices, by default all. The slow links between GPU hosts or TPU slices go to the outermost axes."""
+    devices = devices or jax.devices()
+    slice_sizes = Counter(getattr(device, "slice_index", 0) for device in devices)
+    if len(slice_sizes) == 1 or len(set(slice_sizes.values())) > 1:
+        grid = mesh_utils.create_device_mesh(mesh.axis_sizes, devices, allow_split_physical_axes=True)
+        return Mesh(grid, mesh.axis_names, mesh.axis_types)
+    across: list[int] = []
+    for size in mesh.axis_sizes:
+        across.append(math.gcd(size, len(slice_sizes) // math.prod(across)))
+    within = [size // slices for size, slices in zip(mesh.axis_sizes, across, strict=True)]
+    grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    return Mesh(grid, mesh.axis_names, mesh.axis_types)
