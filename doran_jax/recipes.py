@@ -11,7 +11,7 @@ def commonsense(model: str, workdir: str, hidden: int, targets: tuple[str, ...] 
         batch_size=32,
         epochs=3,
         adapter=AdapterConfig(method="doran", rank=32, alpha=64, dropout=0.05, targets=targets, hidden=hidden),
-        data=DataConfig(train="builtin:commonsense", max_length=512, train_on_prompt=True),
+        data=DataConfig(train="builtin:commonsense", max_length=512, template="alpaca", train_on_prompt=True),
         optim=OptimConfig(learning_rate=1e-4, schedule="linear", warmup_steps=100),
         eval=EvalConfig(protocols=("published", "likelihood")),
     )

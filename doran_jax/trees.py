@@ -1,5 +1,6 @@
 """Parameter trees keyed by path, such as `layers_0/attention/q/kernel`."""
 
+import operator
 from typing import Any
 
 import jax
@@ -22,3 +23,13 @@ def map_by_path(function: Any, tree: Tree, *others: Tree) -> Tree:
 
 def parent(path: str) -> str:
     return path.rpartition("/")[0]
+
+
+def count_rows(tree: Tree) -> int:
+    return len(jax.tree.leaves(tree)[0])
+
+
+def split_rows(tree: Tree, rows: int) -> list[Tree]:
+    """Cuts each array along its first axis. The last part may be shorter."""
+    starts = range(0, count_rows(tree), rows)
+    return [jax.tree.map(operator.itemgetter(slice(start, start + rows)), tree) for start in starts]

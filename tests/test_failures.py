@@ -9,8 +9,8 @@ import pytest
 import tiny
 
 from doran_jax.files import new_folder
+from doran_jax.ops import capacity
 from doran_jax.runs import loading, train
-from doran_jax.training import memory
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -101,7 +101,7 @@ def test_a_containers_memory_limit_counts(tmp_path):
     for name, text in (files | {"sys/fs/cgroup/job/step/memory.max": "max"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert memory.host_memory(tmp_path) == 5000 < memory.host_memory(tmp_path / "absent")
+    assert capacity.host_memory(tmp_path) == 5000 < capacity.host_memory(tmp_path / "absent")
 
 
 def test_running_out_of_memory_after_all(flags, monkeypatch):

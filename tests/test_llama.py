@@ -133,7 +133,9 @@ def test_decoding_one_prompt_makes_no_float32_copy_of_the_weights(tmp_path):
     folder = tiny.language_model(tmp_path, hidden_size=256, intermediate_size=1024)
     model, params = load_model(str(folder), "bfloat16")
     forest, ends = (np.zeros((1, 64), np.int32),) * 3, np.zeros((1, 1), np.int32)
-    program = decode.lower(model, Decoding(4), params, forest, ends, np.zeros((1, 1, 2), np.uint32), np.int32([1]))
+    program = decode.lower(
+        model, Decoding(4), params, forest, ends, np.zeros((1, 1, 2), np.uint32), ends, np.int32([1])
+    )
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
     assert program.compile().memory_analysis().temp_size_in_bytes < weights / 2
 

@@ -22,6 +22,16 @@ PROMPT_MULTIPLE = 64
 """Rows are padded to a multiple of this, which keeps the compiled shapes few."""
 
 
+def decoding_bytes(model: Llama, length: int, decoding: Decoding) -> int:
+    """A device's memory for each prompt of `length` tokens: its cache before and after it grows, and its logits."""
+    arch = model.arch
+    slot = jax.eval_shape(lambda: Cache.empty(arch.kv_heads, 1, arch.head_size, model.compute.dtype)).keys
+    slots = 2 * length + decoding.beams * decoding.max_new_tokens
+    caches = 2 * arch.depth * slots * slot.size * slot.dtype.itemsize
+    prompt_chunk = 16 * PROMPT_MULTIPLE * (arch.mlp_width + arch.heads * length)
+    return caches + prompt_chunk + 16 * decoding.beams * arch.vocabulary
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def decode(
     model: Llama,
@@ -30,6 +40,7 @@ def decode(
     forest: tuple[Int[Array, "rows length"], Int[Array, "rows length"], Int[Array, "rows length"]],
     ends: Int[Array, "rows places"],
     seeds: Int[Array, "rows places 2"],
+    budgets: Int[Array, "rows places"],
     stops: Int[Array, " stops"],
 ) -> Int[Array, "rows*places steps"]:
     """Continues the prompts that end at `ends`, or -1 for none. Each result ends with its stop token, if any.
@@ -66,7 +77,8 @@ def decode(
         logits = model.logits(params, hidden).reshape(ends.size, -1, arch.vocabulary)
         if beams > 1:
             return extend_beams(search, jnp.broadcast_to(logits, (ends.size, beams, arch.vocabulary)), step, stops)
-        return extend_one(search, logits, step, stops, keys, decoding)
+        search = extend_one(search, logits, step, stops, keys, decoding)
+        return search._replace(done=search.done | (step + 1 >= budgets.reshape(-1)))
 
     def next_token(state: Any) -> Any:
         step, search, visible, caches = state

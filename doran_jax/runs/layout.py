@@ -10,9 +10,10 @@ import numpy as np
 from doran_jax.adapters import transform
 from doran_jax.adapters.masking import count_trainable
 from doran_jax.data.order import batch_indices
+from doran_jax.ops.capacity import device_memory
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import microbatch, sharding
-from doran_jax.training.memory import MemoryModel, device_memory
+from doran_jax.training.memory import MemoryModel
 from doran_jax.training.optimizer import Rates, adamw
 from doran_jax.training.step import State
 from doran_jax.trees import Tree, by_path

@@ -20,8 +20,10 @@ from doran_jax.ops import allocator
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
 from doran_jax.runs.layout import Layout
+from doran_jax.tasks.generation import Answer
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
+from doran_jax.tasks.resumable import UNSAVED
 from doran_jax.tasks.task import Evaluation
 from doran_jax.tasks.vision import VisionTask
 from doran_jax.training import checkpoints, sharding
@@ -47,9 +49,9 @@ class Run:
         held_out = self.task.held_out_data()
         require(held_out is not None, "There is no evaluation data. Give --data.")
         with self._running() as params:
-            return self.task.evaluate(params, held_out)
+            return self.task.evaluate(params, held_out, UNSAVED)
 
-    def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[str]:
+    def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[Answer]:
         """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
         if not isinstance(self.task, LanguageTask):
             raise UserError("This is not a language model. Use `doran predict`.")

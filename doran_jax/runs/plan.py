@@ -10,10 +10,10 @@ import jax
 from doran_jax.adapters.masking import trainable
 from doran_jax.config import Config
 from doran_jax.data.text.sources import needs_download
+from doran_jax.ops.capacity import GIB
 from doran_jax.runs.layout import Layout
 from doran_jax.runs.train import total_steps
 from doran_jax.tasks.registry import make_task
-from doran_jax.training.memory import GIB
 
 GROUPS = {
     "a": "low-rank factors",

@@ -21,6 +21,7 @@ from doran_jax.runs.layout import KeptBase, Layout
 from doran_jax.runs.loading import merge_in_place
 from doran_jax.runs.loop import Loop
 from doran_jax.tasks.registry import make_task
+from doran_jax.tasks.resumable import UNSAVED
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import checkpoints, cluster
 from doran_jax.training.microbatch import MicroBatch, require_fit
@@ -66,13 +67,17 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
         else:
             state = layout.initial_state(base)
             if held_out is not None and config.eval.before:
-                log.info(f"Before training: {task.evaluate(overlay(base, task.new_weights()), held_out).summary}")
+                log.info(
+                    f"Before training: {task.evaluate(overlay(base, task.new_weights()), held_out, UNSAVED).summary}"
+                )
         if done < loop.steps:
             state = loop.run(base, state, done)
         if held_out is None:
             log.info(f"Saved to {folder.path}. Nothing was evaluated: that takes --data.eval or --data.validate.")
             return None
-        evaluation = task.evaluate(merge_in_place(base, state.adapter, task.config.adapter, bool(kept)), held_out)
+        evaluation = task.evaluate(
+            merge_in_place(base, state.adapter, task.config.adapter, bool(kept)), held_out, UNSAVED
+        )
         results = results_of(evaluation, task.config, loop.steps)
         if cluster.is_leader():
             folder.write_evaluation(results, evaluation.predictions)

@@ -1,5 +1,6 @@
 """Images as rows: batches for training, and log-probabilities for scoring."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,12 @@ from doran_jax.data.images.loader import ImageLoader
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.vit import ViT
 from doran_jax.ops import backend
+from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
 from doran_jax.tasks.task import Batch, TrainingData
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, split_rows
+
+BATCHES_SAVED_AT_ONCE = 64
 
 
 class ImageRows(NamedTuple):
@@ -40,13 +44,19 @@ def class_log_probs(model: ViT, params: Tree, rows: ImageRows) -> Float[Array, "
     return jax.nn.log_softmax(model.apply({"params": params}, rows.pixels * rows.scale + rows.shift))  # type: ignore[arg-type]
 
 
-def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int) -> np.ndarray:
+def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int, resumable: Resumable = UNSAVED) -> np.ndarray:
     """`[images, classes]` log-probabilities."""
     shards = axis_size(*ROW_AXES)
     at_once = shards * min(max(backend.current().scoring_tokens // tokens, 1), -(-len(loader) // shards))
-    parts = np.split(np.arange(len(loader)), range(at_once, len(loader), at_once))
-    scores = score_batches(class_log_probs, model, params, (ImageRows.of(loader, part, at_once) for part in parts))
-    return np.concatenate(list(tqdm(scores, "Scoring", len(parts), leave=False, disable=None)))[: len(loader)]
+
+    def score_images(positions: np.ndarray) -> np.ndarray:
+        batches = (ImageRows.of(loader, part, at_once) for part in split_rows(positions, at_once))
+        return np.concatenate(list(score_batches(class_log_probs, model, params, batches)))[: len(positions)]
+
+    chunks = tqdm(
+        split_rows(np.arange(len(loader)), at_once * BATCHES_SAVED_AT_ONCE), "Scoring", leave=False, disable=None
+    )
+    return np.concatenate([resumable.once([loader.fingerprint, c], functools.partial(score_images, c)) for c in chunks])
 
 
 class ImageBatches(TrainingData):

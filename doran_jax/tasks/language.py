@@ -1,6 +1,7 @@
 """Causal language modelling."""
 
 import functools
+import hashlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from jaxtyping import Array
 
 from doran_jax.data import subsets
+from doran_jax.data.order import sample
 from doran_jax.data.text import sources
 from doran_jax.data.text.choices import choices
 from doran_jax.data.text.corpus import Corpus
@@ -20,9 +22,12 @@ from doran_jax.errors import UserError, require
 from doran_jax.files import write_json
 from doran_jax.hub.source import Source
 from doran_jax.models.sampling import Decoding
+from doran_jax.ops.capacity import device_memory
 from doran_jax.tasks import language_evaluation
-from doran_jax.tasks.generation import Generator
-from doran_jax.tasks.packed_text import PackedText, entry_log_probs
+from doran_jax.tasks.generation import Answer, Generator
+from doran_jax.tasks.language_evaluation import Question
+from doran_jax.tasks.packed_text import PackedText, entry_log_probs, score
+from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.trees import Tree
 
@@ -82,7 +87,7 @@ class LanguageTask(Task):
             )
         return PackedText(corpus, self.encoder.tokenizer)
 
-    def held_out_data(self) -> list[language_evaluation.Question] | None:
+    def held_out_data(self) -> list[Question] | None:
         data = self.config.data
         if data.validate:
             split = sources.validation_split(str(data.train))
@@ -96,20 +101,35 @@ class LanguageTask(Task):
         self._report_overlong(sum(question.encoded.overlong for question in questions), "evaluation")
         return questions
 
+    def validation_sample(self, held_out: list[Question] | None, size: int) -> list[Question] | None:
+        data = self.config.data
+        if data.eval and (split := sources.validation_split(str(data.train))):
+            held_out = language_evaluation.prepare(self._tasks(data.train, split), self.encoder, size, seed=0)
+        return [held_out[index] for index in sample(len(held_out), size, seed=0)] if held_out else None
+
+    def validation_losses(self, params: Tree, sample: list[Question]) -> dict[str, float]:
+        scores = score(self.model(), params, language_evaluation.references_of(sample))
+        losses = language_evaluation.losses(sample, scores, self.config.data.train_on_prompt)
+        return {f"eval_{name}": loss for name, loss in losses.items()}
+
+    def row_digests(self, held_out: list[Question]) -> list[str]:
+        return [hashlib.sha256(question.encoded.examples[-1].tokens.data).hexdigest()[:12] for question in held_out]
+
     @staticmethod
     def loss(model: Any, params: Tree, rows: Rows) -> Array:
         return -(entry_log_probs(model, params, rows) * rows.weights).sum()
 
-    def evaluate(self, params: Tree, held_out: list[language_evaluation.Question]) -> Evaluation:
-        generator = self.generator(params, self.config.eval.batch_size)
-        return language_evaluation.evaluate(generator, held_out, self.config.eval)
+    def evaluate(self, params: Tree, held_out: list[Question], resumable: Resumable) -> Evaluation:
+        generator = self.generator(params, self.config.eval.batch_size, resumable)
+        return language_evaluation.evaluate(generator, held_out, self.config)
 
-    def generator(self, params: Tree, batch_size: int) -> Generator:
-        return Generator(self.model(), params, self.encoder.tokenizer, self.stop_tokens, batch_size)
+    def generator(self, params: Tree, batch_size: int, resumable: Resumable = UNSAVED) -> Generator:
+        tokenizer, capacity = self.encoder.tokenizer, device_memory(self.config.compute)
+        return Generator(self.model(), params, tokenizer, self.stop_tokens, batch_size, capacity, resumable)
 
     def generate(
         self, params: Tree, prompts: Sequence[str], decoding: Decoding, batch_size: int, seed: int
-    ) -> list[str]:
+    ) -> list[Answer]:
         """Answers prompts, each laid out in the run's template."""
         ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.config.get("max_position_embeddings")
         for number, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True), start=1):

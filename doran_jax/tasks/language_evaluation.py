@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from doran_jax.config import EvalConfig
+from doran_jax.config import Config
 from doran_jax.data.order import sample
 from doran_jax.data.text.choices import choices, first_choice
 from doran_jax.data.text.encoding import Encoded, Encoder, Example
@@ -20,6 +20,8 @@ from doran_jax.tasks.task import Evaluation
 
 PUBLISHED_DECODING = Decoding(max_new_tokens=32, beams=4)
 SAMPLES_SHOWN = 3
+MATCHABLE_TOKENS = 64
+"""Answers are decoded by default if at least half of them are this short."""
 
 
 class Question(NamedTuple):
@@ -70,15 +72,30 @@ def _variants(record: Record) -> dict[str, Record]:
     return {word: dataclasses.replace(record, response=before + word + after) for word in words}
 
 
-def evaluate(generator: Generator, questions: list[Question], config: EvalConfig) -> Evaluation:
-    references = [example for question in questions for example in question.encoded.examples]
+def references_of(questions: list[Question]) -> list[Example]:
+    return [example for question in questions for example in question.encoded.examples]
+
+
+def losses(questions: list[Question], scores: list[np.ndarray], on_prompt: bool) -> dict[str, float]:
+    """From the log-probabilities of `references_of(questions)`. If they cover prompts, the response's loss is added."""
+    parts = {"loss": scores}
+    if on_prompt:
+        lasts = np.cumsum([len(question.encoded.examples) for question in questions]) - 1
+        parts["response_loss"] = [scores[last][-len(q.response) :] for last, q in zip(lasts, questions, strict=True)]
+    return {name: -float(np.concatenate(part).mean(dtype=np.float64)) for name, part in parts.items()}
+
+
+def evaluate(generator: Generator, questions: list[Question], run: Config) -> Evaluation:
+    config, references = run.eval, references_of(questions)
     by_likelihood = bool(questions[0].choices) and "likelihood" in config.protocols
     options = [example for question in questions for example in question.choices.values()] if by_likelihood else []
     # One pass scores both, and a choice costs only the tokens in which it differs from the reference.
-    scores = score(generator.model, generator.params, references + options)
-    loss = -float(np.concatenate(scores[: len(references)]).mean(dtype=np.float64))
-    results: dict[str, Any] = {"loss": loss, "examples": len(questions)}
-    heading = f"Held-out loss {loss:.4f} on {len(questions)} rows."
+    scores = score(generator.model, generator.params, references + options, generator.resumable)
+    results: dict[str, Any] = losses(questions, scores[: len(references)], run.data.train_on_prompt)
+    results["examples"] = len(questions)
+    generator.resumable.save_results(results)
+    on_responses = f" ({results['response_loss']:.4f} on their responses)" if "response_loss" in results else ""
+    heading = f"Held-out loss {results['loss']:.4f} on {len(questions)} rows{on_responses}."
 
     if questions[0].choices:
         predictions: list[dict[str, Any]] = []
@@ -90,18 +107,21 @@ def evaluate(generator: Generator, questions: list[Question], config: EvalConfig
         results |= {"accuracy": boards[config.protocols[0]]["accuracy"], "protocols": boards}
         return Evaluation(results, predictions, "\n\n".join([heading, *map(scoreboard.table, boards, boards.values())]))
 
-    answerable = [
-        question for question in questions if question.record.shape != "text" and config.exact_match is not False
-    ]
-    if not answerable:
+    answerable = [question for question in questions if question.record.shape != "text"]
+    if not answerable or config.exact_match is False:
         return Evaluation(results, [], heading)
+    if not config.exact_match and np.median([len(question.response) for question in answerable]) > MATCHABLE_TOKENS:
+        advice = "The answers are too long to match exactly; `doran eval --exact-match True` decodes them anyway."
+        return Evaluation(results, [], f"{heading} {advice}")
     predictions = _exact_match(generator, answerable)
     results["accuracy"] = float(np.mean([prediction["correct"] for prediction in predictions]))
-    lines = [f"{heading} Exact-match accuracy {results['accuracy']:.3f}."]
+    results["cut"] = sum(prediction["cut"] for prediction in predictions)
+    cut = f" {results['cut']} answers were cut at their token limit." if results["cut"] else ""
+    lines = [f"{heading} Exact-match accuracy {results['accuracy']:.3f}.{cut}"]
     for shown in predictions[:SAMPLES_SHOWN]:
         lines += [
             f"  {shown['prompt'][-100:]!r}",
-            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][:100]!r}",
+            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][:100]!r}{' (cut)' * shown['cut']}",
         ]
     return Evaluation(results, predictions, "\n".join(lines))
 
@@ -122,18 +142,18 @@ def _likeliest(questions: list[Question], scores: list[np.ndarray]) -> list[dict
 def _published(generator: Generator, questions: list[Question]) -> list[dict[str, Any]]:
     texts = generator.texts([question.prompt for question in questions], PUBLISHED_DECODING)
     return [
-        {"prediction": first_choice(text, list(question.choices)), "text": text}
+        {"prediction": first_choice(text, list(question.choices)), "text": text, "cut": text.cut}
         for question, text in zip(questions, texts, strict=True)
     ]
 
 
 def _exact_match(generator: Generator, questions: list[Question]) -> list[dict[str, Any]]:
-    """Compares text, less the white space around it. An answer that has not ended within the budget is wrong."""
-    budget = (max(len(question.response) for question in questions) // 8 + 2) * 8
-    made = generator.tokens([question.prompt for question in questions], Decoding(max_new_tokens=budget))
+    """Compares text, less the white space around it. An answer that has not ended within its budget is wrong."""
+    budgets = [(len(question.response) // 8 + 2) * 8 for question in questions]
+    texts = generator.texts([question.prompt for question in questions], Decoding(max(budgets)), budgets=budgets)
     predictions = []
-    for question, tokens in zip(questions, made, strict=True):
-        text, answer = generator.text(tokens).strip(), generator.text(question.response.tolist()).strip()
-        correct = text == answer and tokens[-1] in generator.stops
-        predictions.append(_prediction(question, "exact_match", answer, {"prediction": text, "correct": correct}))
+    for question, text in zip(questions, texts, strict=True):
+        answer = generator.text(question.response.tolist()).strip()
+        outcome = {"prediction": text.strip(), "correct": text.strip() == answer and not text.cut, "cut": text.cut}
+        predictions.append(_prediction(question, "exact_match", answer, outcome))
     return predictions

@@ -1,8 +1,11 @@
 """Text as packed rows: batches for training, and log-probabilities for scoring."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,12 +16,12 @@ from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import Rows, group_into_rows, lexicographic_order, pack
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.llama import Context, Llama
-from doran_jax.models.sampling import pick
 from doran_jax.ops import backend
 from doran_jax.ops.cross_entropy import target_log_probs
+from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
 from doran_jax.tasks.task import Batch, TrainingData
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, split_rows
 
 LENGTH_MULTIPLE = 32
 SCORING_LENGTH = 512
@@ -30,26 +33,38 @@ def entry_log_probs(model: Llama, params: Tree, rows: Rows) -> Float[Array, "row
     context = Context.of_trees(rows.positions, rows.subtree_end)  # type: ignore[arg-type]
     hidden, _ = model.apply({"params": params}, rows.tokens, context, method=model.hidden)
     count = (jnp.asarray(rows.weights) > 0).sum(1).max()
-    sources = pick(hidden, jnp.asarray(rows.sources))
+    sources = jax.vmap(operator.getitem)(hidden, jnp.asarray(rows.sources))
     return target_log_probs(sources, model.unembedding(params), jnp.asarray(rows.targets), count, model.compute.dtype)
 
 
-def score(model: Llama, params: Tree, examples: Sequence[Example]) -> list[np.ndarray]:
+def score(model: Llama, params: Tree, examples: Sequence[Example], resumable: Resumable = UNSAVED) -> list[np.ndarray]:
     """The log-probabilities of each example's supervised tokens."""
-    sizes = [len(example.tokens) for example in examples]
-    length = _round_up(max(*sizes, min(sum(sizes), SCORING_LENGTH)))
-    at_once = axis_size(*ROW_AXES) * max(backend.current().scoring_tokens // 2 // max(length, SCORING_LENGTH), 1)
-    order = lexicographic_order(examples)
     scores: dict[int, np.ndarray] = {}
     with tqdm(total=len(examples), desc="Scoring", leave=False, disable=None) as progress:
-        for start in range(0, len(order), SCORED_AT_ONCE):
-            indices = order[start : start + SCORED_AT_ONCE]
+        for length, indices in _scoring_groups(examples):
+            tokens_at_once = backend.current().scoring_tokens // 2
+            at_once = axis_size(*ROW_AXES) * max(tokens_at_once // max(length, SCORING_LENGTH), 1)
             rows, entries = pack([examples[index] for index in indices], length, at_once)
-            parts = [Rows(*(f[first : first + at_once] for f in rows)) for first in range(0, len(rows.tokens), at_once)]
-            log_probs = np.concatenate(list(score_batches(entry_log_probs, model, params, parts)))
+            log_probs = resumable.once(rows, functools.partial(_score_rows, model, params, rows, at_once))
             scores |= {index: log_probs[entry] for index, entry in zip(indices, entries, strict=True)}
             progress.update(len(indices))
     return [scores[index] for index in range(len(examples))]
+
+
+def _scoring_groups(examples: Sequence[Example]) -> Iterator[tuple[int, list[int]]]:
+    """Row lengths, each with examples that are packed together. A long example lengthens no short one's row."""
+    sizes = np.array([len(example.tokens) for example in examples])
+    order = np.array(lexicographic_order(examples))
+    doublings = np.ceil(np.log2(np.maximum(sizes[order] / SCORING_LENGTH, 1)))
+    for doubling in np.unique(doublings):
+        members = order[doublings == doubling]
+        length = _round_up(int(max(sizes[members].max(), min(sizes[members].sum(), SCORING_LENGTH))))
+        for start in range(0, len(members), SCORED_AT_ONCE):
+            yield length, members[start : start + SCORED_AT_ONCE].tolist()
+
+
+def _score_rows(model: Llama, params: Tree, rows: Rows, at_once: int) -> np.ndarray:
+    return np.concatenate(list(score_batches(entry_log_probs, model, params, split_rows(rows, at_once))))
 
 
 def _round_up(length: int) -> int:

@@ -15,6 +15,7 @@ from doran_jax.errors import DivergedError
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.models.settings import Compute
+from doran_jax.tasks.resumable import Resumable
 from doran_jax.trees import Tree
 
 
@@ -111,13 +112,29 @@ class Task(abc.ABC):
     def held_out_data(self) -> Any | None:
         """Reads and checks the evaluation data, so that a bad file is found before training."""
 
+    def data_notes(self) -> list[str]:
+        """What a user should know about how the data was read, once it has been."""
+        return []
+
+    @abc.abstractmethod
+    def validation_sample(self, held_out: Any | None, size: int) -> Any | None:
+        """At most `size` rows to watch during training: of the source's validation split, or else of `held_out`."""
+
+    @abc.abstractmethod
+    def validation_losses(self, params: Tree, sample: Any) -> dict[str, float]:
+        """`eval_loss`, and any other cheap score."""
+
+    @abc.abstractmethod
+    def row_digests(self, held_out: Any) -> list[str]:
+        """A short hash of each row of held-out data, or of a validation sample."""
+
     @staticmethod
     @abc.abstractmethod
     def loss(model: Any, params: Tree, rows: Tree) -> Array:
         """Summed over one micro-batch."""
 
     @abc.abstractmethod
-    def evaluate(self, params: Tree, held_out: Any) -> Evaluation: ...
+    def evaluate(self, params: Tree, held_out: Any, resumable: Resumable) -> Evaluation: ...
 
     @abc.abstractmethod
     def export_extras(self, folder: Path) -> dict[str, Any]:

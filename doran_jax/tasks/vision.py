@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,9 @@ from doran_jax.errors import require
 from doran_jax.files import write_json
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
-from doran_jax.models.sampling import pick
 from doran_jax.models.vit import resize_positions
 from doran_jax.tasks.image_batches import ImageBatches, ImageRows, class_log_probs, score
+from doran_jax.tasks.resumable import Resumable
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.trees import Tree
 
@@ -103,13 +104,32 @@ class VisionTask(Task):
         limited = chosen[sample(len(chosen), self.config.eval.limit, self.config.seed)]
         return self._loader(images, limited.tolist(), cache=True)
 
+    def validation_sample(self, held_out: ImageLoader | None, size: int) -> ImageLoader | None:
+        data = self.config.data
+        splits = validation_splits(str(data.train)) if data.eval and not data.validate else None
+        if splits and splits[0] == "train":  # VTAB's val200 is a part of its training images.
+            images = open_images(str(data.train), splits[1])
+            return self._loader(images, sample(len(images.names), size, seed=0), cache=True)
+        if held_out is None:
+            return None
+        return self._loader(held_out.images, [held_out.chosen[i] for i in sample(len(held_out), size, seed=0)], True)
+
+    def validation_losses(self, params: Tree, sample: ImageLoader) -> dict[str, float]:
+        log_probs = score(self.model(), params, sample, self.row_length)
+        loss = -float(log_probs[np.arange(len(sample)), sample.labels].mean())
+        return {"eval_loss": loss, "eval_accuracy": float((log_probs.argmax(1) == sample.labels).mean())}
+
+    def row_digests(self, held_out: ImageLoader) -> list[str]:
+        return [hashlib.sha256(held_out.images.read(index)).hexdigest()[:12] for index in held_out.chosen]
+
     @staticmethod
     def loss(model: Any, params: Tree, rows: ImageRows) -> Array:
-        return -(pick(class_log_probs(model, params, rows), jnp.asarray(rows.labels)) * rows.weights).sum()
+        log_probs = jnp.take_along_axis(class_log_probs(model, params, rows), rows.labels[:, None], axis=1)
+        return -(log_probs[:, 0] * rows.weights).sum()
 
-    def evaluate(self, params: Tree, held_out: ImageLoader) -> Evaluation:
+    def evaluate(self, params: Tree, held_out: ImageLoader, resumable: Resumable) -> Evaluation:
         names, truth = self.metadata["labels"], held_out.labels
-        log_probs = score(self.model(), params, held_out, self.row_length)
+        log_probs = score(self.model(), params, held_out, self.row_length, resumable)
         confusion = np.zeros((len(names), len(names)), int)
         np.add.at(confusion, (truth, log_probs.argmax(1)), 1)
         by_class = {

@@ -1,43 +1,19 @@
 """An estimate of a device's peak memory in training, from shapes alone."""
 
-import contextlib
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import psutil
 from jax.sharding import AbstractMesh
 
 from doran_jax.adapters.masking import trainable
-from doran_jax.config import ComputeConfig
 from doran_jax.models.llama import LlamaArchitecture
 from doran_jax.models.settings import Architecture
 from doran_jax.ops.attention import block_edges
+from doran_jax.ops.capacity import RUNTIME_BYTES
 from doran_jax.ops.cross_entropy import CHUNK
 from doran_jax.training.sharding import bytes_per_device
 from doran_jax.trees import Tree
-
-GIB = 2**30
-RUNTIME_BYTES = GIB
-"""The runtime, the compiled program and the allocator's slack."""
-
-
-def device_memory(config: ComputeConfig) -> int:
-    if config.device_memory:
-        return int(config.device_memory * GIB)
-    statistics = jax.local_devices()[0].memory_stats()
-    return statistics["bytes_limit"] if statistics else host_memory() // jax.local_device_count()
-
-
-def host_memory(root: Path = Path("/")) -> int:
-    """The machine's memory, or less where a container or a Slurm job sets a limit on this process's control group."""
-    own, limits = root / "proc/self/cgroup", [psutil.virtual_memory().total]
-    group = Path(own.read_text().rpartition("::/")[2].strip() if own.exists() else "")
-    for folder in (group, *group.parents):
-        with contextlib.suppress(OSError, ValueError):  # There is no such group, or its limit is "max".
-            limits.append(int((root / "sys/fs/cgroup" / folder / "memory.max").read_text()))
-    return min(limits)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from doran_jax.config import ComputeConfig
 from doran_jax.errors import require
 from doran_jax.mesh import ROW_AXES
 from doran_jax.ops import backend
-from doran_jax.training.memory import GIB, MemoryModel
+from doran_jax.ops.capacity import GIB
+from doran_jax.training.memory import MemoryModel
 
 USABLE_SHARE = 0.9
 REMAT_COST = 1.5
