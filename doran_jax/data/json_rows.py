@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,22 +12,44 @@ PIECE_CHARACTERS = 2**20
 MOST_ROW_CHARACTERS = 100_000_000
 MOST_DEPTH = 64
 
-# Numbers stay as they were typed: an answer of 1.50 must not become 1.5.
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+class Numeral(str):
+    """A number as it was typed: an answer of 1.50 must not become 1.5."""
+
+
+_JSON = json.JSONDecoder(parse_int=Numeral, parse_float=Numeral, parse_constant=lambda _: None)
 _SPACE = re.compile(r"\s*")
 
 
-def json_rows(path: Path, file: TextIO) -> Iterator[tuple[str, dict[str, Any]]]:
+def with_numbers(value: Any) -> Any:
+    """For a value that will be written as JSON again."""
+    if isinstance(value, dict):
+        return {key: with_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(inner) for inner in value]
+    return json.loads(value) if isinstance(value, Numeral) and len(value) < 100 else value
+
+
+def json_rows(path: Path, file: TextIO, on_bad_row: Callable[[str, str], None]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object after its place, from a list of them or from one after another, whatever the file is called."""
     cursor = _Cursor(path, file)
     listed = cursor.take("[")
     while cursor.peek() not in ("", "]" * listed):
-        where, value = cursor.where, cursor.value()
+        where = cursor.where
+        try:
+            value = cursor.value()
+        except json.JSONDecodeError as error:
+            if listed or not cursor.skip_line():
+                line = cursor.line + error.doc.count("\n", cursor.index, error.pos)
+                raise UserError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+            on_bad_row(where, f"not valid JSON ({error.msg}).")
+            continue
         if not isinstance(value, dict):
-            raise UserError(f"{where}: a row must be a JSON object.")
-        if _nests_deeper(value, MOST_DEPTH):
+            on_bad_row(where, "a row must be a JSON object.")
+        elif _nests_deeper(value, MOST_DEPTH):
             raise UserError(_too_deep(where))
-        yield where, value
+        else:
+            yield where, value
         cursor.take(",")
     ended = cursor.take("]") == listed and not cursor.peek()
     require(ended, f"{path} is cut short, or goes on after the end of its list.")
@@ -64,10 +86,19 @@ class _Cursor:
                 maybe_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if maybe_cut and self._read_more():
                     continue
-                self._move(error.pos)
-                raise UserError(f"{self.where}: not valid JSON ({error.msg}).") from None
+                raise
             self._move(end)
             return value
+
+    def skip_line(self) -> bool:
+        """Passes a line of JSON Lines. A lone brace opens an object that is spread over lines, whose end is unknown."""
+        while (end := self.text.find("\n", self.index)) < 0 and self._read_more():
+            pass
+        line = self.text[self.index : end] if end >= 0 else self.text[self.index :]
+        if line.strip() == "{":
+            return False
+        self._move(self.index + len(line))
+        return True
 
     def _move(self, index: int) -> None:
         self.line, self.index = self.line + self.text.count("\n", self.index, index), index

@@ -38,7 +38,7 @@ def read_numbers(path: Path, columns: Sequence[str], with_others: bool = False) 
         return wanted <= set(header) and len(header) > with_others
 
     try:
-        for where, row in read_table(path, is_header):
+        for where, row, *_ in read_table(path, is_header):
             if with_others and not places:
                 names += [name for name in row if name not in names]
             places.append(where)

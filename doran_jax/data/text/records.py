@@ -50,7 +50,7 @@ def read_records(path: Path, columns: Mapping[str, str] | None = None) -> Iterat
 
     shape = None
     try:
-        for where, cells in read_table(path, lambda names: shape_of(renamed(dict.fromkeys(names))) is not None):
+        for where, cells, *_ in read_table(path, lambda names: shape_of(renamed(dict.fromkeys(names))) is not None):
             row = Row(where, renamed(cells))
             shape = shape or shape_of(row.cells)
             if shape is None:
