@@ -1,12 +1,11 @@
 """`doran kan`: fit, predict, solve and verify."""
 
-import csv
 import dataclasses
 import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tyro
 
@@ -15,7 +14,6 @@ from doran_jax.errors import require
 from doran_jax.kan import Architecture, Training
 
 log = logging.getLogger(__name__)
-USAGE = "usage: doran kan fit|predict|solve|verify [--help]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,61 +25,99 @@ class Trains:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fit(Trains):
+class Reads:
+    data: Path
+    encoding: str | None = None
+    """Of a text file, such as cp1252 or utf-16. Default: UTF-8."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark. Default: what the file's numbers show."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit(Trains, Reads):
     """Fit one column of a table to the others, and report the error on held-out rows."""
 
-    data: Path
     target: str
     inputs: tuple[str, ...] = ()
     """Default: all the other columns."""
+    categories: tuple[str, ...] = ()
+    """Inputs whose numbers are only names. Columns of text are categories anyway."""
     eval: Path | None = None
     """Held-out rows. Default: a fifth of the data."""
 
 
 def fit(options: Fit) -> None:
-    from doran_jax import kan
-    from doran_jax.data.numbers import read_numbers
+    from doran_jax.data.numbers import read_cells
+    from doran_jax.data.tables import column_name
     from doran_jax.files import new_folder
-    from doran_jax.kan.figures import plot_fit
 
+    target = column_name(options.target)
+    inputs, categories = ([column_name(name) for name in names] for names in (options.inputs, options.categories))
+    require(len({target, *inputs}) > len(inputs), "--inputs names a column twice, or names the target.")
     with new_folder(options.workdir) as folder:
-        names, values, places = read_numbers(
-            options.data, [options.target, *options.inputs], with_others=not options.inputs
-        )
-        require(len(set(names)) == len(names), "--inputs names a column twice, or names the target.")
-        require(len(names) > 1, f"{options.data} has no column beside {options.target}.")
-        held_out = read_numbers(options.eval, names).values if options.eval else None
-        pair = None if held_out is None else (held_out[:, 1:], held_out[:, 0])
-        trained = kan.fit(values[:, 1:], values[:, 0], pair, options.architecture, options.training)
+        table = read_cells(options.data, [target, *inputs], options.encoding)
+        inputs = inputs or [name for name in table.cells if name != target]
+        require(inputs, f"{options.data} has no column beside {options.target}.")
+        require(set(categories) <= set(inputs), f"--categories must be among the inputs: {', '.join(inputs)}.")
+        categories += [n for n in inputs if not table.is_numeric(n) or (table.is_label(n) and not options.inputs)]
+        x = table.columns([target, *inputs], categories, options.decimal)
+        y, held_out = x.pop(target), None
+        if options.eval:
+            test_table = read_cells(options.eval, [target], options.encoding)
+            shared = [name for name in (target, *inputs) if name in test_table.cells]
+            test_x = test_table.columns(shared, categories, options.decimal)
+            held_out = test_x, test_x.pop(target)
+
+        from doran_jax.kan.figures import plot_fit, plot_losses
+        from doran_jax.kan.fitting import fit
+
+        trained = fit(x, y, held_out, options.architecture, options.training)
+        trained.model.save(folder)
+        plot_fit(folder / "fit.png", trained, x, target)
+        plot_losses(folder / "loss.png", trained)
+        for name, column in trained.results["columns"].items():
+            log.info(f"{name}: {column['use']}" + (f"; effect {column['effect']:.3g}" if "effect" in column else ""))
         close = trained.results.pop("near_duplicates")
-        examples = [[places[row] for row in pair] for pair in close[:10]]
-        dataclasses.replace(trained.model, inputs=tuple(names[1:])).save(folder)
-        plot_fit(folder / "loss.png", trained)
+        examples = [[str(table.places[row]) for row in pair] for pair in close[:10]]
         _report(folder, trained.results | {"near_duplicates": len(close), "near_duplicate_examples": examples})
+    if overlap := trained.results["held_out_rows_in_training"]:
+        log.warning(f"{overlap} rows of {options.eval} are also in {options.data}, so rmse is too low.")
     log.info(f"Saved to {options.workdir}.")
 
 
-@dataclass(frozen=True)
-class Predict:
-    """Print a saved model's prediction for each row of a table, as CSV."""
+@dataclass(frozen=True, kw_only=True)
+class Predict(Reads):
+    """Print a table as CSV, with a saved model's prediction added to each row."""
 
     run: str
     """The --workdir of fit or solve."""
-    data: Path
 
 
 def predict(options: Predict) -> None:
-    from doran_jax import kan
-    from doran_jax.data.numbers import read_numbers
+    import numpy as np
 
-    model = kan.Model.load(options.run)
+    from doran_jax.data.numbers import read_cells
+    from doran_jax.kan.model import Model
+
+    model = Model.load(options.run)
     require(model.inputs, f"{options.run} was fitted to arrays, so its inputs have no names. Call it from Python.")
-    _, values, places = read_numbers(options.data, model.inputs)
-    if (far := model.out_of_range(values)).any():
-        log.warning(
-            f"{far.sum()} rows lie beyond the training range and were clipped to it, first {places[far.argmax()]}."
-        )
-    csv.writer(sys.stdout, lineterminator="\n").writerows([["prediction"], *model(values)[:, None].tolist()])
+    names = [column.name for column in model.used]
+    numbers = [column.name for column in model.used if column.levels is None]
+    table = read_cells(options.data, names, options.encoding, keep_blank=True)
+    mark = table.decimal_mark(numbers, options.decimal)
+    x = table.columns(names, set(names) - set(numbers), mark) or {"": np.zeros(len(table.places))}  # None may matter.
+    predictions = np.where(table.blank_rows(), np.nan, model(x))
+    answered = ~np.isnan(predictions)
+    notes = {
+        "have no prediction, being empty, incomplete or outside the problem's box": ~answered,
+        "lie beyond the training range, where only the model's linear part goes on": answered & model.out_of_range(x),
+    }
+    for column in model.used:
+        notes[f"have a {column.name} that is missing or new"] = answered & column.is_filled(x[column.name])
+    for note, mask in notes.items():
+        if mask.any():
+            log.warning(f"{mask.sum()} rows {note}; the first is {table.places[int(mask.argmax())]}.")
+    table.write_csv(sys.stdout, "prediction", predictions, mark)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,20 +181,10 @@ def _report(folder: Path, results: dict[str, Any]) -> None:
     write_json(folder / "results.json", results)
     for name, value in results.items():
         if isinstance(value, int | float):
-            log.info(f"{name:<22}{value:.4g}" if isinstance(value, float) else f"{name:<22}{value}")
+            log.info(f"{name:<27}{value:.4g}" if isinstance(value, float) else f"{name:<27}{value}")
 
 
 def kan(flags: list[str]) -> None:
-    commands: dict[str, Any] = {
-        "fit": (Fit, fit),
-        "predict": (Predict, predict),
-        "solve": (Solve, solve),
-        "verify": (Verify, verify),
-    }
-    name, *flags = flags or ["--help"]
-    if name in ("-h", "--help"):
-        print(USAGE)
-        return
-    require(name in commands, f"there is no command kan {name!r}.\n{USAGE}")
-    kind, run = commands[name]
-    run(parse(kind, f"kan {name}", flags))
+    commands: dict[type, Any] = {Fit: fit, Predict: predict, Solve: solve, Verify: verify}
+    options = parse(Fit | Predict | Solve | Verify, "kan", flags or ["--help"])  # type: ignore[arg-type]
+    commands[type(options)](options)

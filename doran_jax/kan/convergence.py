@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from scipy.spatial import KDTree
 
 from doran_jax.errors import require
+from doran_jax.kan.columns import as_columns, as_target
 from doran_jax.kan.limit import infinite_width_gram, standard_start
-from doran_jax.kan.model import Scaling, as_samples, network_of
+from doran_jax.kan.model import Scaling, network_of
 from doran_jax.kan.network import KAN, Params
 from doran_jax.kan.residuals import Points, gram, residuals
 from doran_jax.kan.settings import Architecture
@@ -84,7 +85,9 @@ class Convergence:
 
 def analyse(x: ArrayLike, y: ArrayLike, architecture: Architecture | None = None, seed: int = 0) -> Convergence:
     """For `fit` with gd or sgd on these samples, in its scaled units. Nothing is trained."""
-    x, y = as_samples(x, y)
+    columns = as_columns(np.asarray(x, float))
+    x, y = np.column_stack(list(columns.values())), as_target(y, columns)
+    require(len(x) > 1 and np.isfinite(x).all() and np.isfinite(y).all(), "Expected two rows or more, with no NaN.")
     network = network_of(architecture or Architecture(), WIDE)
     with jax.enable_x64():
         return Convergence.of(network, standard_start(network, x.shape[1], seed), Scaling.of(x, y).points(x, y))

@@ -5,17 +5,56 @@ from typing import Any
 
 import numpy as np
 
+from doran_jax.kan.columns import Column, Columns, column_of_feature, features_of, take_rows
+from doran_jax.kan.model import Model
 from doran_jax.kan.problems import Problem
 from doran_jax.kan.theorems import WIDTHS, Verification
 from doran_jax.kan.training import Trained
 from doran_jax.plots import panels
 
 RESOLUTION = 80
+MOST_EFFECTS = 17
+AVERAGED_ROWS, DRAWN_ROWS = 200, 25
 
 
-def plot_fit(path: Path, trained: Trained) -> None:
+def plot_losses(path: Path, trained: Trained) -> None:
     with panels(path) as (axes,):
         _losses(axes, trained.losses, trained.predicted_losses)
+
+
+def plot_fit(path: Path, trained: Trained, table: Columns, target: str) -> None:
+    """Predicted against true values, then the effect of each input, the strongest first."""
+    assert trained.held_out is not None
+    model, report = trained.model, trained.results["columns"]
+    shown = sorted(model.used, key=lambda column: -report[column.name]["effect"])[:MOST_EFFECTS]
+    rows = np.random.default_rng(0).permutation(len(next(iter(table.values()))))[:AVERAGED_ROWS]
+    sample = features_of(model.columns, model.read(take_rows(table, rows)))
+    with panels(path, len(shown) + 1) as (first, *effects):
+        true, predicted = trained.held_out
+        first.axline((true.mean(), true.mean()), slope=1, color="k", linewidth=0.8)
+        first.plot(true, predicted, ".", alpha=0.6)
+        first.set(title="Held-out rows", xlabel=f"True {target}", ylabel=f"Predicted {target}")
+        for axes, column in zip(effects, shown, strict=True):
+            _effect(axes, model, column, table[column.name], sample)
+            axes.set(title=f"Effect {report[column.name]['effect']:.3g}", xlabel=column.name, ylabel=target)
+            axes.sharey(effects[0])
+
+
+def _effect(axes: Any, model: Model, column: Column, values: np.ndarray, sample: np.ndarray) -> None:
+    """Predictions as one input varies and the others stay: their mean, and single rows, which show interactions."""
+    if column.levels is None:
+        known = np.unique(values[~np.isnan(values)])
+        grid = known if len(known) <= RESOLUTION else np.linspace(known[0], known[-1], RESOLUTION)
+        positions = grid
+    else:
+        grid = np.array(sorted(column.levels[:MOST_EFFECTS]), values.dtype)
+        positions = np.arange(len(grid))
+        axes.set_xticks(positions, [level[:16] or "(empty)" for level in grid], rotation=30, ha="right")
+    varied = np.tile(sample, (len(grid), 1, 1))
+    varied[..., column_of_feature(model.columns) == model.columns.index(column)] = column.features(grid)[:, None]
+    curves = model.of_features(np.concatenate(varied)).reshape(len(grid), -1)
+    axes.plot(positions, curves[:, :DRAWN_ROWS], color="C0", alpha=0.15, linewidth=0.8)
+    axes.plot(positions, curves.mean(1), "-" if column.levels is None else "o", color="C1", linewidth=2.5)
 
 
 def plot_solution(path: Path, trained: Trained, problem: Problem) -> None:

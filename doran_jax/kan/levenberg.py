@@ -40,12 +40,12 @@ def levenberg_marquardt(
     data: Any,
     steps: int,
     tolerance: float,
-    penalties: Callable[[int], Any] | None = None,
+    penalties: Callable[[np.ndarray, np.ndarray, float], np.ndarray] | None = None,
     damping: float | None = None,
 ) -> Iterator[Step]:
     """Yields the start and each step. It ends early once PATIENCE steps change the loss by under `tolerance` of it.
 
-    `penalties(step)` is a tree like `params`, and adds `sum(penalties * params^2)` to what that step minimises.
+    `penalties(theta, J^T J, loss)`, of the flat parameters, adds `sum(penalties * theta^2)` to what a step minimises.
     """
     theta, unflatten = _flatten(params)
     residuals, jacobian = problem.residuals, problem.jacobian or _by_autodiff(problem.residuals)
@@ -64,7 +64,7 @@ def levenberg_marquardt(
         curvature = slopes.T @ slopes
         scale = curvature.diagonal().max()
         damping = float(scale if damping is None else max(damping, 1e-15 * scale))
-        penalty = _flatten(penalties(step))[0] if penalties else np.zeros_like(theta)
+        penalty = penalties(theta, curvature, losses[-1]) if penalties else np.zeros_like(theta)
         while True:
             if not 0 < damping < 1e12 * scale:
                 return  # No step lowers the loss.

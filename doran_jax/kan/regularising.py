@@ -1,52 +1,58 @@
-"""Regression that does not overfit: a penalty is relaxed for as long as that helps on rows set aside."""
+"""Regression that does not overfit: the data choose their own penalties, by MacKay's evidence approximation (1992)."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import jax
 import numpy as np
+import scipy.linalg
 
-from doran_jax.kan.levenberg import LeastSquares, Step, levenberg_marquardt
 from doran_jax.kan.network import KAN
-from doran_jax.kan.residuals import Points
 
-FIRST_RIDGE, RELAXATION = 0.01, 0.7
-VALIDATION_SHARE = 0.2
-PATIENCE = 25
-FINAL_STEPS = 5
-
-
-def smoothness_prior(network: KAN, inputs: int) -> dict[str, np.ndarray]:
-    """A polynomial's coefficient costs more the higher its degree. Local bases cost the same everywhere."""
-    degrees = np.arange(network.size).clip(1) if network.basis in ("chebyshev", "legendre") else np.ones(network.size)
-    cost = np.broadcast_to(degrees**4.0, (network.width, network.size))
-    return {"a": np.tile(cost.T, (inputs, 1)), "c": cost}
+FIRST_RIDGE = 0.2
+"""Divided by the number of points, as the loss is."""
+FREE_STEPS = 12
+"""Before these the network explains little, and all of the target would be taken for noise."""
+MOST_CHANGE = 1.5
+RIDGE_RANGE = (1e-14, 1e4)
 
 
-def validated_path(problem: LeastSquares, params: Any, points: Points, steps: int, prior: Any) -> Iterator[Step]:
-    """Penalises `ridge * sum(prior * params^2)`. The step that validates best is then refined on all the points."""
+class EvidencePenalty:
+    """The weights of `sum(penalty * theta^2)`, to be called once a step.
 
-    def penalty(step: int) -> Any:
-        return jax.tree.map(lambda cost: FIRST_RIDGE * RELAXATION**step * cost, prior)
+    The coefficients of one basis function of one input share a weight, as do those of one outer basis function. Each
+    tends to `noise variance * degrees of freedom / sum(theta^2)`, so what the data do not support is pressed to zero.
+    """
 
-    weight = np.asarray(points.weight)
-    aside = np.random.default_rng(0).permutation(len(weight)) < VALIDATION_SHARE * len(weight)
-    # Zero weights keep the shapes, so nothing compiles twice.
-    training, validation = (points._replace(weight=weight * own / own.mean() ** 0.5) for own in (~aside, aside))
-    least, best, chosen = None, Step(params, np.inf, None), 0
-    for index, step in enumerate(levenberg_marquardt(problem, params, training, steps, 0, penalty)):
-        yield step
-        errors = np.square(problem.residuals(step.params, validation))[aside]
-        if least is None or _clearly_lower(errors, least):
-            least, best, chosen = errors, step, index
-        if index - chosen >= PATIENCE:
-            break
-    yield from levenberg_marquardt(
-        problem, best.params, points, FINAL_STEPS, 0, lambda _: penalty(chosen), best.damping
-    )
+    def __init__(self, network: KAN, inputs: int, count: int) -> None:
+        is_polynomial = network.basis in ("chebyshev", "legendre")
+        cost = np.arange(network.size).clip(1) ** (4.0 if is_polynomial else 0.0)
+        inner_groups = np.arange(inputs * network.size).repeat(network.width)
+        outer_groups = inputs * network.size + np.tile(np.arange(network.size), network.width)
+        self.groups = np.concatenate([inner_groups, outer_groups])
+        self.weights = FIRST_RIDGE / count * cost[self.groups % network.size]
+        self.count = count
+        self.steps = 0
+
+    def __call__(self, theta: np.ndarray, curvature: np.ndarray, loss: float) -> np.ndarray:
+        self.steps += 1
+        if self.steps > FREE_STEPS:
+            freedom = 1 - self.weights * np.square(self._inverse_factor(curvature)).sum(0)
+            noise = loss / max(self.count - freedom.sum(), 1)
+            cost = np.bincount(self.groups, self.weights * theta**2).clip(1e-300)
+            change = (noise * np.bincount(self.groups, freedom) / cost).clip(1 / MOST_CHANGE, MOST_CHANGE)
+            self.weights = (self.weights * change[self.groups]).clip(*RIDGE_RANGE)
+        return self.weights
+
+    def leave_one_out(self, misses: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+        """What each point's miss would be had it not been trained on, if the network is linear in its parameters."""
+        leverage = np.square(jacobian @ self._inverse_factor(jacobian.T @ jacobian).T).sum(1)
+        return np.asarray(misses / (1 - leverage).clip(1e-9))
+
+    def _inverse_factor(self, curvature: np.ndarray) -> np.ndarray:
+        """Of the Cholesky factor of the penalised curvature."""
+        rounding = 1e-13 * curvature.diagonal().max()
+        factor = scipy.linalg.cholesky(curvature + np.diag(self.weights + rounding), lower=True, check_finite=False)
+        return np.asarray(scipy.linalg.lapack.dtrtri(factor, lower=True)[0])
 
 
-def _clearly_lower(errors: np.ndarray, others: np.ndarray) -> bool:
-    """By more than a standard error. Among many steps, some would otherwise win by chance."""
+def clearly_lower(errors: np.ndarray, others: np.ndarray) -> bool:
+    """By more than two standard errors."""
     gains = others - errors
-    return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
+    return bool(gains.mean() > 2 * gains.std() / len(gains) ** 0.5)

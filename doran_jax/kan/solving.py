@@ -1,16 +1,20 @@
 """Physics-informed training."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 
 from doran_jax.errors import require
 from doran_jax.kan.collocation import boundary_points, conditions, even_points, natural_units
+from doran_jax.kan.columns import Column
+from doran_jax.kan.levenberg import LeastSquares, blas_threads, levenberg_marquardt
+from doran_jax.kan.model import Piece, Regression, Solution
 from doran_jax.kan.problems import PROBLEMS, Problem
-from doran_jax.kan.residuals import residuals
+from doran_jax.kan.residuals import jacobian, residuals
 from doran_jax.kan.settings import Architecture, Training
-from doran_jax.kan.training import Trained, train
+from doran_jax.kan.training import LM_STEPS, Trained, by_descent, gentle_start, narrow_network, outcome
 
 INTERIOR_PER_DIMENSION, BOUNDARY_PER_DIMENSION = 600, 180
 MOST_POINTS = 10**6
@@ -49,10 +53,23 @@ def solve(
             conditions(problem, scaling, inside, outside, unit),
             conditions(problem, scaling, fresh_inside, fresh_outside),
         )
-        trained = train(points, (interior, boundary), scaling, architecture or Architecture(), training)
+        architecture = architecture or Architecture()
+        if training.optimizer == "lm":
+            network = narrow_network(architecture, interior + boundary, space + 1, 24)
+            squares = LeastSquares(functools.partial(residuals, network), functools.partial(jacobian, network))
+            start = gentle_start(network, space + 1, training.seed)
+            with blas_threads(interior + boundary, sum(part.size for part in start.values())):
+                path = list(levenberg_marquardt(squares, start, points, training.steps or LM_STEPS, 1e-3))
+            losses = np.array([step.loss for step in path])
+            trained = Trained(
+                Regression.of_piece(Piece(network, path[-1].params, scaling), ()), losses, None, outcome(losses)
+            )
+        else:
+            trained = by_descent(points, (interior, boundary), scaling, architecture, training)
         misses = np.asarray(residuals(trained.model.network, trained.model.params, fresh)) * scaling.scale
     results = {"residual": np.linalg.norm(misses[:interior]), "boundary_error": np.linalg.norm(misses[interior:])}
     if exact is not None and exact.any():
         results = {"relative_l2": np.linalg.norm(trained.model(anywhere) - exact) / np.linalg.norm(exact)} | results
-    model = dataclasses.replace(trained.model, inputs=("t", *(f"x{axis + 1}" for axis in range(space))))
+    names = ("t", *(f"x{axis + 1}" for axis in range(space)))
+    model = Solution(names, [Column(name) for name in names], trained.model.pieces)
     return dataclasses.replace(trained, model=model, results=jax.tree.map(float, results) | trained.results)

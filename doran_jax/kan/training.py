@@ -1,6 +1,5 @@
-"""Trains a network on points, for regression and PDEs alike. Call it with float64 on."""
+"""What regression and PDEs share in training. Call it with float64 on."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,17 +9,14 @@ import numpy as np
 from doran_jax.errors import DivergedError, require
 from doran_jax.kan import convergence
 from doran_jax.kan.descent import batches_of, descend
-from doran_jax.kan.levenberg import LeastSquares, blas_threads, levenberg_marquardt
 from doran_jax.kan.limit import standard_start
-from doran_jax.kan.model import Model, Scaling, network_of
+from doran_jax.kan.model import Model, Piece, Regression, Scaling, network_of
 from doran_jax.kan.network import KAN, Params
-from doran_jax.kan.regularising import smoothness_prior, validated_path
-from doran_jax.kan.residuals import Points, jacobian, residuals
+from doran_jax.kan.residuals import Points
 from doran_jax.kan.settings import Architecture, Training
 
 LM_STEPS, DESCENT_STEPS = 200, 1000
-LM_TOLERANCE = 1e-3
-NARROW, USUAL_PARAMETERS = 24, 1200
+USUAL_PARAMETERS = 1200
 MOST_PARAMETERS = 5000
 MOST_JACOBIAN_ENTRIES = 3 * 10**8
 
@@ -33,35 +29,22 @@ class Trained:
     predicted_losses: np.ndarray | None = None
     """For gd and sgd, from the Gram matrix before training."""
     results: dict[str, Any] = field(default_factory=dict)
+    held_out: tuple[np.ndarray, np.ndarray] | None = None
+    """For a regression, the true values and the predicted ones."""
 
 
-def train(
-    points: Points, groups: tuple[int, ...], scaling: Scaling, architecture: Architecture, training: Training
-) -> Trained:
-    """`groups` counts the points of each kind, which SGD samples apart."""
-    if training.optimizer != "lm":
-        return _by_descent(network_of(architecture, convergence.WIDE), points, groups, scaling, training)
-    count, inputs = points.x.shape
+def narrow_network(architecture: Architecture, count: int, inputs: int, usual_width: int) -> KAN:
+    """The network that Levenberg-Marquardt can afford on `count` points."""
     per_unit = (inputs + 1) * architecture.size
     affordable = min(USUAL_PARAMETERS, MOST_JACOBIAN_ENTRIES // count) // per_unit
-    network = network_of(architecture, int(np.clip(affordable, 2, NARROW)))
+    network = network_of(architecture, int(np.clip(affordable, 2, usual_width)))
     parameters = network.width * per_unit
     require(
         parameters <= MOST_PARAMETERS and parameters * count <= MOST_JACOBIAN_ENTRIES,
         f"{parameters:,} parameters on {count:,} points is past Levenberg-Marquardt's limits of {MOST_PARAMETERS:,} "
         f"parameters and {MOST_JACOBIAN_ENTRIES:,} for the product. Lower --width or --size, or use fewer points.",
     )
-    problem = LeastSquares(functools.partial(residuals, network), functools.partial(jacobian, network))
-    start, steps = gentle_start(network, inputs, training.seed), training.steps or LM_STEPS
-    if points.operator is None:
-        path = validated_path(problem, start, points, steps, smoothness_prior(network, inputs))
-    else:  # A PDE's conditions have no noise.
-        path = levenberg_marquardt(problem, start, points, steps, LM_TOLERANCE)
-    losses = []
-    with blas_threads(count, parameters):
-        for step in path:
-            losses.append(step.loss)
-    return Trained(Model(network, step.params, scaling), _finite(losses), results=_outcome(losses))
+    return network
 
 
 def gentle_start(network: KAN, inputs: int, seed: int) -> Params:
@@ -70,7 +53,11 @@ def gentle_start(network: KAN, inputs: int, seed: int) -> Params:
     return jax.tree.map(np.multiply, jax.device_get(standard_start(network, inputs, seed)), scales)
 
 
-def _by_descent(network: KAN, points: Points, groups: tuple[int, ...], scaling: Scaling, training: Training) -> Trained:
+def by_descent(
+    points: Points, groups: tuple[int, ...], scaling: Scaling, architecture: Architecture, training: Training
+) -> Trained:
+    """`groups` counts the points of each kind, which SGD samples apart."""
+    network = network_of(architecture, convergence.WIDE)
     start, steps = standard_start(network, points.x.shape[1], training.seed), training.steps or DESCENT_STEPS
     before = convergence.Convergence.of(network, start, points)
     batches = batches_of(groups, training.batch_share) if training.optimizer == "sgd" else None
@@ -79,11 +66,12 @@ def _by_descent(network: KAN, points: Points, groups: tuple[int, ...], scaling: 
     losses = _finite(losses, f" The safe step size is {before.step_size:.3g}.")
     predicted = before.predicted_loss(steps, step_size)
     facts = {"step_size": step_size, "predicted_loss": float(predicted[-1]), "drift": before.drift(params)}
-    results = _outcome(losses) | before.summary() | facts
-    return Trained(Model(network, jax.device_get(params), scaling), losses, predicted, results)
+    results = outcome(losses) | before.summary() | facts
+    model = Regression.of_piece(Piece(network, jax.device_get(params), scaling), ())
+    return Trained(model, losses, predicted, results)
 
 
-def _outcome(losses: Any) -> dict[str, Any]:
+def outcome(losses: Any) -> dict[str, Any]:
     return {"steps": len(losses) - 1, "loss": float(losses[-1])}
 
 
