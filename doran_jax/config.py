@@ -57,6 +57,10 @@ class AdapterConfig(Section):
     """W1B starts with this multiple of the deviation sqrt(2 / hidden)."""
     detach_norm: bool | None = None
     """Stop the gradient at the column norm. Default: only for dora, as PEFT does."""
+    tokens: tuple[int, ...] | None = None
+    """Ids of tokens whose embedding rows are trained too. Default: the template's that the base never trained."""
+    output_axes: tuple[str, ...] = ()
+    """For kernels of your own with three or more axes, how many last axes are outputs, such as q_proj=2 conv=1."""
 
     def check(self) -> None:
         require((self.dropout or 0) < 1, f"--adapter.dropout must be below 1, not {self.dropout}.")
@@ -202,6 +206,8 @@ class ClusterConfig(Section):
     """HOST:PORT of process 0."""
     processes: Positive[int] | None = None
     process_id: NonNegative[int] | None = None
+    local_devices: tuple[int, ...] | None = None
+    """The GPUs of this host that this process takes. Give it where --cluster.coordinator starts several on a host."""
     timeout: Positive[int] = 100
     """Seconds of silence after which a host counts as dead."""
 

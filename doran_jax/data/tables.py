@@ -105,10 +105,6 @@ def _rows(path: Path, is_header: HeaderTest, encoding: str | None, on_bad_row: B
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
-def is_semicolon_separated(path: Path, is_header: HeaderTest, encoding: str | None = None) -> bool:
-    return next(read_table(path, is_header, encoding=encoding)).delimiter == ";"
-
-
 def _row(where: str, cells: Iterable[tuple[str, Any]], delimiter: str | None = None) -> Row:
     named = [(name, value) for name, value in cells if name.strip()]
     by_name = {column_name(name): value for name, value in named}
