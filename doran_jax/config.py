@@ -227,6 +227,8 @@ class Config(Section):
     """A branch or commit of a model on the hub."""
     init_from: str | None = None
     """A run or a PEFT adapter to start from. It also gives the adapter's method, rank and targets."""
+    init_checkpoint: str = "last"
+    """Which checkpoint of an --init-from run to start from: last, best, or a step's number."""
     workdir: str | None = None
     """The run folder, local or gs://. Default: runs/MODEL-METHOD."""
     seed: NonNegative[int] = 0
