@@ -14,11 +14,9 @@ import numpy as np
 from doran_jax.cli.flags import parse_config
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
+from doran_jax.runs.batching import traced_micro_step
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
-from doran_jax.tasks.task import Batch
-from doran_jax.training.optimizer import Rates
-from doran_jax.training.step import MicroBatches, Recipe, compiled_step
 
 
 def main():
@@ -28,16 +26,11 @@ def main():
     rows = pack([Example(np.arange(2), np.arange(2) > 0)], micro.length, micro.total_rows).rows
 
     def traced(attention):
-        model = task.model(micro.remat)
-        model = model.clone(compute=dataclasses.replace(model.compute, attention=attention))
-        batch = MicroBatches.of(Batch(rows, 1, {}), micro.total_rows, task.config.batch_size).on_devices()
-        trees = layout.placed(layout.base), layout.placed(layout.state)
-        return compiled_step().trace(
-            Recipe(model, task.loss, task.config.adapter), *trees, batch, Rates(), np.uint32([0, 1])
-        )
+        task.config = task.config.with_settings({"compute.attention": attention})
+        return traced_micro_step(layout, micro, rows)
 
+    step, lowered = traced("portable"), []
     with jax.set_mesh(layout.devices):
-        step, lowered = traced("portable"), []
         memory = step.lower().compile().memory_analysis()
         seconds = time.perf_counter() - start
         for name, program in {"tpu": step, "cuda": step, "tpu with splash": traced("splash")}.items():

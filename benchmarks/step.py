@@ -3,7 +3,6 @@
 python -m benchmarks.step ceiling | overhead TRAIN_FLAGS | check TRAIN_FLAGS
 """
 
-import dataclasses
 import json
 import statistics
 import sys
@@ -12,15 +11,17 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from doran_jax import fit
 from doran_jax.cli.flags import parse_config
-from doran_jax.data.order import batch_indices
-from doran_jax.ops import allocator
+from doran_jax.mesh import AXES
+from doran_jax.ops import backend
+from doran_jax.runs.batching import Batching
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
 from doran_jax.training import cluster
-from doran_jax.training.optimizer import Rates
-from doran_jax.training.step import MicroBatches, Recipe, compiled_step, loss_and_gradient
+from doran_jax.training.optimizer import ADAMW
 
 PAIRS = 8
 
@@ -40,37 +41,29 @@ def ceiling():
 
 
 def first_step(config):
+    """The arguments of `fit` that repeat a run's first batch."""
     task = make_task(config)
-    layout, data = Layout(task), task.training_data()
-    micro, base = layout.micro_batch(data), layout.load_base()
-    batch = data.batch(batch_indices(len(data), config.batch_size, 0, 1), 1, micro.row_multiple, micro.length)
-    recipe = Recipe(task.model(micro.remat), task.loss, task.config.adapter)
-    return (
-        recipe,
-        base,
-        layout.initial_state(base),
-        MicroBatches.of(batch, micro.total_rows, config.batch_size, micro.halves),
-    )
+    layout = Layout(task)
+    batching, base = Batching.choose(layout, task.training_data(), None), layout.load_base()
+    batch = batching(1)
+    return {
+        "loss": batching.loss,
+        "base": base,
+        "adapter": layout.initial_adapter(base),
+        "batches": lambda step: batch,
+        "config": task.config.adapter,
+    }
 
 
 def overhead(config):
     """DoRAN's step time over LoRA's. Steps alternate, since a machine drifts by more than the two differ."""
+    runs = [first_step(config.with_settings({"adapter.method": method})) for method in ("doran", "lora")]
 
-    def stepper(method):
-        recipe, base, state, batch = first_step(
-            dataclasses.replace(config, adapter=dataclasses.replace(config.adapter, method=method))
-        )
+    def step_seconds(run):
+        rates = {"learning_rate": 1e-4, "weight_decay": 0.0, "clip_norm": 1.0}
+        return fit(**run, optimizer=ADAMW, steps=2, hyperparams=lambda step: rates).metrics["seconds"]
 
-        def step():
-            nonlocal state
-            state, measured = compiled_step()(recipe, base, state, batch, Rates(1e-4), np.uint32([0, 1]))
-            return measured
-
-        return step
-
-    doran, lora = stepper("doran"), stepper("lora")
-    with allocator.reuse_pages():
-        ratios = [seconds(doran) / seconds(lora) for _ in range(PAIRS + 1)][1:]
+    ratios = [step_seconds(runs[0]) / step_seconds(runs[1]) for _ in range(PAIRS)]
     return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
 
@@ -78,16 +71,16 @@ def check(config):
     """Relative errors of the loss and gradient: float32 against the CPU's, and bfloat16 against float32."""
 
     def measure(dtype, device):
-        recipe, base, state, batch = first_step(dataclasses.replace(config, dtype=dtype))
+        run = first_step(config.with_settings({"dtype": dtype, "adapter.dropout": 0}))
         # Off the start, where b = 0 and a zero head would leave most gradients at zero.
         draw = np.random.default_rng(0)
-        adapter = jax.tree.map(
-            lambda x: x + 0.01 * draw.standard_normal(x.shape, np.float32), jax.device_get(state.adapter)
+        run["adapter"] = jax.tree.map(
+            lambda x: x + 0.01 * draw.standard_normal(x.shape, np.float32), jax.device_get(run["adapter"])
         )
-        recipe = recipe._replace(adapter=dataclasses.replace(recipe.adapter, dropout=0))
-        inputs = jax.device_put((base, adapter, batch, jax.random.key(0)), device)
-        loss, gradient = jax.device_get(jax.jit(loss_and_gradient, static_argnums=0)(recipe, *inputs))
-        return loss, np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(gradient)])
+        mesh = jax.sharding.Mesh([[[device]]], AXES)
+        with backend.use(backend.CPU if device.platform == "cpu" else backend.current()):
+            result = fit(**run, optimizer=optax.trace(decay=0), steps=1, mesh=mesh)  # Its state is the gradient.
+        return result.metrics["loss"], np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(result.optimizer)])
 
     def errors(ours, reference):
         return [float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(ours, reference, strict=True)]

@@ -11,14 +11,22 @@ with epy.lazy_api_imports(globals()):  # So that the command line starts without
     from doran_jax.hub.pretrained import load_model
     from doran_jax.runs.loading import load_run
     from doran_jax.runs.train import train
+    from doran_jax.training.checkpoints import Checkpoints
+    from doran_jax.training.fit import fit
+    from doran_jax.training.hooks import Validation
+    from doran_jax.training.metrics import Metrics
 
 __all__ = [
     "AdapterConfig",
+    "Checkpoints",
     "Config",
+    "Metrics",
     "UserError",
+    "Validation",
     "attach",
     "count_trainable",
     "decay_mask",
+    "fit",
     "freeze",
     "init",
     "labels",

@@ -19,6 +19,10 @@ def is_remote(path: os.PathLike[str] | str) -> bool:
     return "://" in os.fspath(path)
 
 
+def absolute_path(path: os.PathLike[str] | str) -> epath.Path:
+    return epath.Path(path if is_remote(path) else os.path.abspath(os.path.expanduser(path)))
+
+
 def cache_folder(name: str) -> Path:
     """Where downloads and compiled programs are kept."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "doran_jax" / name
@@ -51,17 +55,21 @@ def read_lines(path: Path, strip: bool = True) -> list[tuple[str, str]]:
     return [(f"{path}, line {number}", line.strip() if strip else line) for number, line in numbered]
 
 
-def write_text(path: os.PathLike[str] | str, text: str) -> None:
+def write_bytes(path: os.PathLike[str] | str, contents: bytes) -> None:
     """A reader finds the old file or the new one, never a part. Object stores give that by themselves."""
     if is_remote(path):
-        epath.Path(path).write_text(text)
+        epath.Path(path).write_bytes(contents)
         return
     partial = Path(f"{path}.{os.getpid()}.partial")  # A sweep's workers write the same file.
-    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:  # A file's name need not be UTF-8.
-        file.write(text)
+    with partial.open("wb") as file:
+        file.write(contents)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_text(path: os.PathLike[str] | str, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))  # A file's name need not be UTF-8.
 
 
 def write_json(path: os.PathLike[str] | str, value: Any) -> None:

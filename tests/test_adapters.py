@@ -188,11 +188,7 @@ def test_any_flax_model_trains_as_one_masked_tree():
 
 def test_magnitude_and_tau_get_no_weight_decay(biased):
     decayed = by_path(doran_jax.decay_mask(init(KEY, biased[1], config_for())))
-    assert {path.rpartition("/")[2] for path in decayed if not decayed[path]} == {
-        "m",
-        "log_tau",
-        "frozen_squared_norms",
-    }
+    assert {path.rpartition("/")[2] for path in decayed if not decayed[path]} == {"m", "log_tau"}
 
 
 def test_dropout_touches_only_the_low_rank_branch_and_only_with_a_key():

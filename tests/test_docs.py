@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import doran_jax
-from doran_jax.cli.flags import parse_config, ready_configs
+from doran_jax.cli.flags import parse_config
 
 
 def examples(page):
@@ -57,5 +57,6 @@ def test_links_between_pages_lead_somewhere():
 @pytest.mark.parametrize("path", sorted(tiny.ROOT.glob("configs/[!_]*.py")), ids=lambda path: path.stem)
 def test_each_config_is_found_by_name_and_has_a_run_folder_of_its_own(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert parse_config("train", ["--config", path.stem]).workdir == f"runs/{path.stem}"
-    assert ready_configs()[path.stem].read_text() == path.read_text()
+    config = parse_config("train", ["--config", path.stem])
+    assert config.workdir == f"runs/{path.stem}"
+    assert config.model and config.data.train and config.optim.learning_rate, "A ready config spells these out."

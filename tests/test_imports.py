@@ -5,7 +5,7 @@ import graphlib
 
 import tiny
 
-ABOVE = {"cli": 7, "studies": 6, "runs": 5, "training": 4, "tasks": 3, "hub": 2, "ops": -1}
+ABOVE = {"cli": 7, "studies": 6, "runs": 5, "training": 3, "tasks": 3, "hub": 2, "ops": -1}
 """A package may import only lower ones. Those not listed import none, apart from BORROWED."""
 BORROWED = {("doran_jax.adapters.hypernetwork", "doran_jax.kan.bases")}
 
@@ -28,7 +28,9 @@ def package(module):
 
 
 def test_no_modules_import_each_other():
-    assert len(list(graphlib.TopologicalSorter(imports()).static_order())) > 100
+    graph = imports()
+    assert "doran_jax.training.fit" in graph["doran_jax.runs.train"]
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()
 
 
 def test_packages_import_only_lower_ones():

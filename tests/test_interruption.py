@@ -83,15 +83,15 @@ def test_sigterm_and_ctrl_c_save_first(long_flags, undisturbed, tmp_path):
 NO_ROOM_AT_STEP_FOUR = """
 import resource
 from doran_jax.cli import main
-from doran_jax.training.checkpoints import Saver
+from doran_jax.training.checkpoints import Checkpoints
 
-def save(self, step, state, save=Saver.save):
-    self.wait()
-    if step == 4:
+def save(self, progress, save=Checkpoints.__call__):
+    self._wait()
+    if progress.step == 4:
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
-    save(self, step, state)
+    save(self, progress)
 
-Saver.save = save
+Checkpoints.__call__ = save
 main()
 """
 

@@ -11,10 +11,9 @@ from doran_jax.data.order import batch_indices
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.models.llama import Context
-from doran_jax.tasks.language import LanguageTask
-from doran_jax.tasks.task import Batch
-from doran_jax.training.step import MicroBatches, Recipe, loss_and_gradient
-from doran_jax.trees import by_path
+from doran_jax.tasks.packed_text import PackedText
+from doran_jax.tasks.task import RowShape
+from doran_jax.trees import by_path, split_rows
 
 
 def example(tokens, first_supervised=1):
@@ -55,11 +54,9 @@ BATCH = [
 
 
 def packed_loss_and_gradient(model, base, adapter, config, batch, rows, length, halves=False):
-    packed = pack(batch, length, rows // 2 if halves else rows).rows
-    micro_batches = MicroBatches.of(Batch(packed, packed.weights.sum(), {}), rows, len(batch), halves)
-    assert not halves or (micro_batches.count, micro_batches.halves) == (1, 1)
-    step = jax.jit(loss_and_gradient, static_argnums=0)
-    return step(Recipe(model, LanguageTask.loss, config), base, adapter, micro_batches, jax.random.key(0))
+    micro_batches = split_rows(pack(batch, length, rows // 2 if halves else rows).rows, rows)
+    assert not halves or [len(part.tokens) for part in micro_batches] == [rows, rows // 2]
+    return tiny.loss_and_gradient(model, base, adapter, config, micro_batches)
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +106,24 @@ def test_each_epoch_visits_each_example_once_in_a_new_order():
     first, second = (np.concatenate([batch_indices(10, 4, 7, step + s) for s in range(3)]) for step in (1, 4))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first.tolist() != second.tolist()
+
+
+@given(st.lists(st.sampled_from([3, 9, 40, 200, 700]), min_size=1, max_size=12), st.sampled_from([1, 2]))
+def test_rows_of_several_lengths_hold_each_example_once_and_each_host_only_its_own(sizes, hosts):
+    batch = [example([index + 1] * size) for index, size in enumerate(sizes)]
+    shapes = [RowShape(64, 4 * hosts, 2 * hosts), RowShape(224, hosts, hosts), RowShape(704, hosts, hosts)]
+    data, counted = PackedText(batch, None), np.zeros(len(batch) + 1)
+    for host in np.eye(hosts, dtype=bool):
+        micro_batches = data.batch(range(len(batch)), 1, shapes, host).micro_batches
+        for micro in micro_batches:
+            np.add.at(counted, micro.rows.targets, micro.rows.weights)
+            assert not micro.rows.weights.reshape(hosts, -1)[~host].any()
+    assert counted[1:].tolist() == [size - 1 for size in sizes]
+    assert micro_batches[0].rows.tokens.shape[1] == min(s.length for s in shapes if s.length >= max(sizes))
+
+
+def test_one_long_row_lengthens_only_its_own_step(flags, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [*tiny.sums(63), {"prompt": "x" * 600, "completion": "y"}])
+    tiny.doran("train", *flags, "--data.train", data, "--steps", 8, "--workdir", tmp_path / "run")
+    computed = sorted(row["computed_tokens"] for row in tiny.read_rows(tmp_path / "run/metrics.jsonl"))
+    assert computed[-2] < 300 and computed[-1] > 600

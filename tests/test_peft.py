@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import peft
 import pytest
@@ -12,14 +11,15 @@ import transformers
 
 import doran_jax
 from doran_jax import Config, UserError
+from doran_jax.data.order import Batch
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.hub import merged
 from doran_jax.runs.loading import open_model
 from doran_jax.tasks.language import LanguageTask
-from doran_jax.tasks.task import Batch
-from doran_jax.training.optimizer import Rates, adamw
-from doran_jax.training.step import MicroBatches, Recipe, State, compiled_step, loss_and_gradient
+from doran_jax.tasks.task import MicroRows, TrainingLoss
+from doran_jax.training.optimizer import ADAMW
+from doran_jax.trees import split_rows
 
 TARGETS = ["q", "k", "v", "o", "gate", "up", "down"]
 PEFT_LEAVES = {"a": "lora_A.default.weight", "b": "lora_B.default.weight", "m": "lora_magnitude_vector.default.weight"}
@@ -44,10 +44,6 @@ def test_outputs_gradients_and_twenty_steps_match_peft(use_dora, tmp_path):
     folder = tiny.language_model(tmp_path / "model", attention_bias=True, mlp_bias=True)
     theirs = peft_model(folder, tmp_path / "adapter", use_dora=use_dora)
     run, (model, base) = imported(folder, tmp_path / "adapter"), doran_jax.load_model(str(folder))
-    recipe, state = (
-        Recipe(model, LanguageTask.loss, run.adapter_config),
-        State(run.adapter, adamw(Rates()).init(run.adapter)),
-    )
     params = doran_jax.attach(base, run.adapter, run.adapter_config)
     np.testing.assert_allclose(
         tiny.logits(model, params, tiny.tokens()), tiny.torch_logits(theirs, tiny.tokens()), atol=1e-4
@@ -63,23 +59,34 @@ def test_outputs_gradients_and_twenty_steps_match_peft(use_dora, tmp_path):
     trained = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.ndim == ndim], "weight_decay": 0.1 * (ndim - 1)} for ndim in (1, 2)]
     optimizer = torch.optim.AdamW(groups, lr=3e-3)
+
+    def micro_batches(step):
+        return split_rows(pack([Example(row, np.arange(16) > 0) for row in tiny.tokens(4, 16, seed=step)], 32).rows, 1)
+
+    ours = []
+    final = doran_jax.fit(
+        TrainingLoss(LanguageTask.loss, (model,)),
+        base,
+        run.adapter,
+        ADAMW,
+        lambda step: Batch([MicroRows(rows, 0) for rows in micro_batches(step - 1)], {}),
+        config=run.adapter_config,
+        steps=20,
+        hyperparams=lambda step: {"learning_rate": 3e-3, "weight_decay": 0.1, "clip_norm": 0.5},
+        hooks=[lambda progress: ours.append(progress.metrics["loss"])],
+    )
     for step in range(20):
         tokens = tiny.tokens(4, 16, seed=step)
-        rows = pack([Example(row, np.arange(16) > 0) for row in tokens], 32).rows
-        batch = MicroBatches.of(Batch(rows, 4 * 15, {}), 1, 4)
         loss = theirs(torch.tensor(tokens), labels=torch.tensor(tokens)).loss
         loss.backward()
         if step == 0:
-            gradient = jax.jit(loss_and_gradient, static_argnums=0)(
-                recipe, base, state.adapter, batch, jax.random.key(0)
-            )[1]
+            gradient = tiny.loss_and_gradient(model, base, run.adapter, run.adapter_config, micro_batches(0))[1]
             compare(gradient, lambda parameter: parameter.grad, atol=1e-5)
         assert torch.nn.utils.clip_grad_norm_(trained, 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
-        state, measured = compiled_step()(recipe, base, state, batch, Rates(3e-3, 0.1, 0.5), np.uint32([0, step]))
-        assert measured["loss"] == pytest.approx(loss.item(), abs=1e-4)
-    compare(state.adapter, lambda parameter: parameter, atol=1e-4)
+        assert ours[step] == pytest.approx(loss.item(), abs=1e-4)
+    compare(final.adapter, lambda parameter: parameter, atol=1e-4)
 
 
 def test_rslora_on_some_layers_is_imported(llama, tmp_path):
@@ -110,6 +117,8 @@ EXPORTED = {
     "doran": ({}, []),
     "kan-generator": ({}, ["--adapter.generator", "kan"]),
     "lora": ({}, ["--adapter.method", "lora", "--adapter.targets", "layers_1/attention/q", "up"]),
+    "token-rows": ({}, ["--adapter.tokens", 1, 30, 4]),
+    "tied-token-rows": ({"tie_word_embeddings": True}, ["--adapter.tokens", 1, 30, 4]),
     "tied-llama3-trained-in-bfloat16": (
         {
             "tie_word_embeddings": True,
@@ -136,6 +145,12 @@ def test_both_exports_reproduce_a_runs_logits(case, flags, tmp_path, monkeypatch
     adapted = peft.PeftModel.from_pretrained(tiny.reference(folder), tmp_path / "peft", strict_adapter_check="error")
     np.testing.assert_allclose(tiny.torch_logits(adapted, tokens), expected, atol=1e-4)
     np.testing.assert_allclose(tiny.torch_logits(tiny.reference(tmp_path / "merged"), tokens), expected, atol=1e-4)
+    by_transformers = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "peft")
+    by_pipeline = transformers.pipeline("text-generation", str(tmp_path / "peft")).model
+    for model in (by_transformers, by_pipeline):
+        np.testing.assert_allclose(tiny.torch_logits(model.eval(), tokens), expected, atol=1e-4)
+    again = imported(folder, tmp_path / "peft")
+    np.testing.assert_allclose(tiny.logits(again.model, again.params, tokens), expected, atol=1e-4)
     assert len(list((tmp_path / "merged").glob("*.safetensors"))) > 1
 
 

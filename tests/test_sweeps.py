@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shutil
 
+import jax
 import numpy as np
 import pytest
 import scipy.stats
@@ -45,9 +46,10 @@ def command(vision_flags, tmp_path):
 def test_a_sweep_validates_then_tests_across_workers_and_resumes(command, photos, tmp_path, monkeypatch, caplog):
     loads, load_base, out = [], Layout.load_base, tmp_path / "out"
     monkeypatch.setattr(Layout, "load_base", lambda self: loads.append(1) or load_base(self))
+    jax.clear_caches()
     caplog.set_level("DEBUG", "jax._src.interpreters.pxla")
     tiny.doran(*command, "--workers", 2, "--worker", 1)
-    assert len(loads) == 1 and caplog.text.count("Compiling jit(train_step)") <= 1
+    assert len(loads) == 1 and caplog.text.count("Compiling jit(update_step)") == 1
     assert "unfinished" in report(str(out)).read_text()
     first = {path: path.stat().st_mtime_ns for path in out.glob("runs/*/*.json*")}
     tiny.doran(*command)
@@ -92,7 +94,7 @@ def made_up(folder, sweep, score):
         if score(config) is None:
             stored.mark_diverged(name, "")
         else:
-            write_json(run.results, {"accuracy": score(config), "loss": 1.0, "settings": {"step": 1}})
+            write_json(run.results, {"accuracy": score(config), "loss": 1.0, "settings": {"command": "train"}})
     return report(str(folder)).parent
 
 

@@ -18,9 +18,8 @@ import doran_jax
 from doran_jax import UserError
 from doran_jax.cli.flags import parse_config
 from doran_jax.config import OptimConfig
-from doran_jax.runs import lock, loop
-from doran_jax.runs.loading import merge_in_place
-from doran_jax.training.optimizer import rates_at
+from doran_jax.runs import lock, train
+from doran_jax.training.optimizer import hyperparams_at
 from doran_jax.trees import by_path
 
 
@@ -35,7 +34,7 @@ def test_a_run_folder_holds_what_the_docs_say(trained):
     assert all(row["examples"] == 8 and row["seconds"] > 0 for row in rows)
     assert rows[-1]["loss"] < rows[0]["loss"] - 1
     assert (record["format"], record["facts"], record["config"]["adapter"]["dropout"]) == (
-        1,
+        2,
         {"template": "plain"},
         0.05,
     )
@@ -58,7 +57,7 @@ def test_the_step_compiles_once_though_batches_differ(flags, tmp_path, caplog):
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     caplog.set_level("DEBUG", "jax._src.interpreters.pxla")
     tiny.doran("train", *flags, "--data.train", data, "--compute.rows", 1, "--workdir", tmp_path / "run", "--profile")
-    assert caplog.text.count("Compiling jit(train_step)") == 1
+    assert caplog.text.count("Compiling jit(micro_step)") == 1
     assert {row["examples"] for row in tiny.read_rows(tmp_path / "run/metrics.jsonl")} == {8, 3}
     assert list((tmp_path / "run/tensorboard").rglob("*.xplane.pb"))
 
@@ -66,10 +65,10 @@ def test_the_step_compiles_once_though_batches_differ(flags, tmp_path, caplog):
 def test_every_trainable_leaf_moves_over_a_bfloat16_base(flags, tmp_path):
     tiny.doran("train", *flags, "--dtype", "bfloat16", "--optim.learning-rate", 1e-4, "--workdir", tmp_path)
     run = doran_jax.load_run(str(tmp_path))
-    start = by_path(run.layout.initial_state(run.layout.load_base()).adapter)
+    start = by_path(run.layout.initial_adapter(run.base))
     for path, leaf in by_path(run.adapter).items():
         assert leaf.dtype == np.float32
-        assert np.array_equal(leaf, start[path]) == ("frozen_" in path), path
+        assert not np.array_equal(leaf, start[path]), path
 
 
 def test_one_seed_fixes_the_run(flags, trained, tmp_path):
@@ -79,10 +78,10 @@ def test_one_seed_fixes_the_run(flags, trained, tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(flags, tmp_path, monkeypatch):
-    def spoiled(step, *rest):
-        return rates_at(step, *rest)._replace(learning_rate=1e30) if step == 8 else rates_at(step, *rest)
+    def spoiled(step, **rest):
+        return hyperparams_at(step, **rest) | ({"learning_rate": 1e30} if step == 8 else {})
 
-    monkeypatch.setattr(loop, "rates_at", spoiled)
+    monkeypatch.setattr(train, "hyperparams_at", spoiled)
     assert "is not finite" in tiny.refusal("train", *flags, "--workdir", tmp_path)
     assert all(map(math.isfinite, tiny.losses(tmp_path)))
     run = doran_jax.load_run(str(tmp_path))
@@ -172,12 +171,16 @@ def test_other_folders_and_newer_runs_are_not_touched(flags, llama, trained, tmp
         (["--mesh.fsdp", "2"], "does not divide 1 devices"),
         (["--compute.device-memory", "0.5"], "Training needs about"),
         (["--config", "absent.py"], "absent.py does not exist"),
-        (["--adapter.rnak", "4"], "2"),
     ],
 )
 def test_bad_input_is_refused_before_any_step(flags, tmp_path, change, message):
     assert message in tiny.refusal("train", *flags, *change, "--workdir", tmp_path)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_an_unknown_flag_is_named(flags, capsys):
+    tiny.refusal("train", *flags, "--adapter.rnak", 4)
+    assert "--adapter.rnak" in capsys.readouterr().err
 
 
 def test_shortened_rows_are_counted_aloud(flags, tmp_path, capsys):
@@ -211,18 +214,17 @@ def test_help_imports_no_array_library():
 
 def test_schedules():
     def rates(steps, **settings):
-        return [rates_at(s + 1, steps, OptimConfig(learning_rate=1, **settings)).learning_rate for s in range(steps)]
+        return [hyperparams_at(s + 1, steps, OptimConfig(1, **settings))["learning_rate"] for s in range(steps)]
 
     assert rates(6, schedule="linear", warmup_steps=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates(3, schedule="cosine") == pytest.approx([1, 0.75, 0.25])
     assert (rates(50).index(1), rates(5000).index(1)) == (4, 99)
 
 
-def test_a_checkpoint_is_the_adapters_size_and_merging_keeps_one_base(trained):
-    run = doran_jax.load_run(str(trained))
+def test_a_checkpoint_is_the_adapters_size_and_a_run_holds_one_base(trained):
+    run = doran_jax.load_run(str(trained), dtype="bfloat16")
     stored = ocp.load_checkpointables(trained / "checkpoints/12")
     assert stored["adapter"].keys() == by_path(run.adapter).keys()
-    assert sum(leaf.size for leaf in stored["mu"].values()) == doran_jax.count_trainable(run.adapter)
-    base = run.layout.load_base()
-    merged = by_path(merge_in_place(base, run.adapter, run.adapter_config))
-    assert all(leaf.is_deleted() or leaf is merged[path] for path, leaf in by_path(base).items())
+    assert sum(leaf.size for leaf in stored["optimizer"].values()) == 2 * doran_jax.count_trainable(run.adapter) + 1
+    in_use = {leaf.unsafe_buffer_pointer() for leaf in by_path(run.params).values()}
+    assert all(leaf.unsafe_buffer_pointer() in in_use for leaf in by_path(run.base).values())

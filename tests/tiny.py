@@ -8,15 +8,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import tokenizers
 from PIL import Image
 
 import doran_jax
 from doran_jax.cli import main
+from doran_jax.data.order import Batch
+from doran_jax.tasks.language import LanguageTask
+from doran_jax.tasks.task import MicroRows, TrainingLoss
 from doran_jax.trees import by_path
 
 ROOT = Path(__file__).parent.parent
+KEEP_GRADIENT = optax.trace(decay=0)
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
@@ -197,3 +202,11 @@ def finish(process, succeeds=True):
         process.kill()
     assert (process.returncode == 0) == succeeds, output
     return output
+
+
+def loss_and_gradient(model, base, adapter, config, micro_batches):
+    """Of one step of `fit` on packed rows. The optimizer keeps the gradient as its state."""
+    batch = Batch([MicroRows(rows, 0) for rows in micro_batches], {})
+    loss = TrainingLoss(LanguageTask.loss, (model,))
+    run = doran_jax.fit(loss, base, adapter, KEEP_GRADIENT, lambda step: batch, config=config, steps=1)
+    return run.metrics["loss"], jax.device_get(optax.tree.get(run.optimizer, "trace"))

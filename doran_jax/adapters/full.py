@@ -10,7 +10,8 @@ from doran_jax.trees import Tree
 
 
 def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
-    return {"weights": {path: jnp.copy(at_least_float32(weight)) for path, weight in weights.items()}}
+    floats = {path: weight for path, weight in weights.items() if jnp.issubdtype(weight.dtype, jnp.floating)}
+    return {"weights": {path: jnp.copy(at_least_float32(weight)) for path, weight in floats.items()}}
 
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Array]:

@@ -35,7 +35,8 @@ def second_layer_shape(weights: Weights, module: str, config: AdapterConfig) -> 
     """The shape of `W2B`. The widest sibling, the query in attention, sets the size of a head."""
     heads, hidden = _sizes(config)
     siblings = [other for other in matching(weights, config.shared) if parent(other) == parent(module)]
-    widest, outputs = max(matrix_shape(weights, other)[1] for other in siblings), matrix_shape(weights, module)[1]
+    widest = max(matrix_shape(weights, other, config)[1] for other in siblings)
+    outputs = matrix_shape(weights, module, config)[1]
     require(widest % heads == 0, f"--adapter.heads {heads} does not divide the {widest} outputs at {module}.")
     require(
         outputs % (widest // heads) == 0 and widest % outputs == 0,

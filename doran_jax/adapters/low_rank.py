@@ -27,7 +27,7 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
     kernels, trunks = {}, {}
     for index, module in enumerate(targets):
         w2b_shape = hypernetwork.second_layer_shape(weights, module, config) if module in emitted else None
-        w, shape = weights[f"{module}/kernel"], matrix_shape(weights, module)
+        w, shape = weights[f"{module}/kernel"], matrix_shape(weights, module, config)
         kernels[module], trunk = _init_kernel(key, index, w, shape, w2b_shape, config)
         if trunk:
             trunks[parent(module) or "."] = trunk
@@ -35,10 +35,20 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
 
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, LowRankKernel]:
-    trunks = adapter.get("hypernetworks", {})
+    kernels = {}
+    for module, leaves in adapter["kernels"].items():
+        trunk = adapter.get("hypernetworks", {}).get(parent(module) or ".")
+        frozen = weights[f"{module}/kernel"], weights.get(f"{module}/squared_norms")
+        kernels[f"{module}/kernel"] = _emit_kernel(*frozen, leaves, trunk, config)
+    return kernels
+
+
+def cached_norms(weights: Weights, adapter: Tree) -> dict[str, Array]:
+    """`colsum(W0^2)`, which `emit` takes from its weights if they have it. In the adapter, it could be decayed."""
     return {
-        f"{module}/kernel": _emit_kernel(weights[f"{module}/kernel"], leaves, trunks.get(parent(module) or "."), config)
-        for module, leaves in adapter["kernels"].items()
+        f"{module}/squared_norms": squared_column_norms(weights[f"{module}/kernel"].reshape(-1, len(leaves["m"])))
+        for module, leaves in adapter.get("kernels", {}).items()
+        if "m" in leaves
     }
 
 
@@ -56,21 +66,19 @@ def _init_kernel(
     return leaves | {"w2a": a, "w2b": jnp.zeros(w2b_shape, dtype)}, hypernetwork.init_trunk(trunk_key, config, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _emit_kernel(w: Array, leaves: Tree, trunk: Tree, config: AdapterConfig) -> LowRankKernel:
+@functools.partial(jax.jit, static_argnums=4)
+def _emit_kernel(
+    w: Array, squared_norms: Array | None, leaves: Tree, trunk: Tree, config: AdapterConfig
+) -> LowRankKernel:
     if "w2a" in leaves:
         a, b = hypernetwork.emit_a(trunk, leaves["w2a"]), hypernetwork.emit_b(trunk, leaves["w2b"], len(leaves["m"]))
     else:
         a, b = leaves["a"], leaves["b"]
     b = b * config.scale
     matrix = jax.lax.stop_gradient(w).reshape(len(a), b.shape[1])
-    gain = magnitude.gain(matrix, a, b, leaves, config) if "m" in leaves else None
+    squared_norms = squared_column_norms(matrix) if squared_norms is None else squared_norms
+    gain = magnitude.gain(matrix, squared_norms, a, b, leaves, config) if "m" in leaves else None
     return LowRankKernel(None, a, b, gain, dropout=config.dropout or 0.0)
-
-
-def from_factors(w: Array, a: Array, b: Array, m: Array | None) -> Tree:
-    """One kernel's leaves, for LoRA or DoRA factors that were trained elsewhere."""
-    return {"a": a, "b": b} | ({} if m is None else {"m": m, "frozen_squared_norms": squared_column_norms(w)})
 
 
 def dora_magnitude(kernel: LowRankKernel) -> Array | None:

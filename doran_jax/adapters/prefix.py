@@ -3,7 +3,7 @@
 import jax
 from jaxtyping import Array
 
-from doran_jax.adapters.targets import Weights, find_targets, matrix_shape
+from doran_jax.adapters.targets import Weights, blocks_of_our_models, matrix_shape
 from doran_jax.config import AdapterConfig
 from doran_jax.structs import PrefixKV
 from doran_jax.trees import Tree, parent
@@ -11,8 +11,8 @@ from doran_jax.trees import Tree, parent
 
 def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
     prefixes = {}
-    for index, module in enumerate(find_targets(weights, ("k",))):
-        shape = (2, config.r, matrix_shape(weights, module)[1])
+    for index, module in enumerate(blocks_of_our_models(weights, "attention/k", config)):
+        shape = (2, config.r, matrix_shape(weights, module, config)[1])
         keys, values = 0.02 * jax.random.normal(jax.random.fold_in(key, index), shape)
         prefixes[parent(module)] = {"keys": keys, "values": values}
     return {"prefixes": prefixes}

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax.core import meta
 from jaxtyping import Array
 
-from doran_jax.adapters import full, low_rank, parallel, prefix, vera
+from doran_jax.adapters import full, low_rank, parallel, prefix, token_rows, vera
 from doran_jax.adapters.norm import exact_matmul
 from doran_jax.adapters.targets import Weights
 from doran_jax.config import AdapterConfig
-from doran_jax.errors import UserError
-from doran_jax.structs import LowRankKernel
-from doran_jax.trees import Tree, by_path
+from doran_jax.errors import UserError, require
+from doran_jax.structs import LowRankKernel, TrainedRows
+from doran_jax.trees import Tree, path_name
 
 METHODS: dict[str, Any] = {
     **dict.fromkeys(("lora", "dora", "tau_dora", "doran"), low_rank),
@@ -24,14 +25,19 @@ METHODS: dict[str, Any] = {
     "full": full,
 }
 """Each method is a module with `init(key, weights, config)` and `emit(weights, adapter, config)`."""
+WRAPPERS = (LowRankKernel, TrainedRows)
+"""The structs that hold the frozen array which they replace."""
 
 
 def init(key: Array, base: Tree, config: AdapterConfig, weights: Mapping[str, Array] | None = None) -> Tree:
-    """Makes the trainable tree for any Flax parameter tree. Prefixes aside, it starts as the base model.
+    """Makes the trainable tree for Linen parameters or an NNX model. Prefixes aside, it starts as the base model.
 
     `weights` are parameters to train whole, such as a new head, by path. They replace or join the base's.
     """
-    adapter = METHODS[config.method].init(key, by_path(meta.unbox(base)), config)
+    frozen = weights_of(base)
+    adapter = METHODS[config.method].init(key, frozen, config)
+    if config.tokens and config.method != "full":
+        adapter["token_rows"] = token_rows.init(frozen, config.tokens)
     return adapter | {"weights": {**adapter.get("weights", {}), **weights}} if weights else adapter
 
 
@@ -40,17 +46,34 @@ def attach(base: Tree, adapter: Tree, config: AdapterConfig, dropout_key: Array 
 
     Dropout needs a key, and acts only in this project's models: `merge` ignores it.
     """
-    base = meta.unbox(base)
-    return overlay(base, emit(by_path(base), adapter, config), dropout_key)
+    return overlay(base, emit(weights_of(base), adapter, config), dropout_key)
 
 
 def merge(params: Tree) -> Tree:
     """Turns every `LowRankKernel` into an ordinary kernel, computed in float32 and rounded once."""
-    return jax.tree.map(
-        lambda leaf: _merge_kernel(leaf) if isinstance(leaf, LowRankKernel) else leaf,
-        params,
-        is_leaf=lambda leaf: isinstance(leaf, LowRankKernel),
-    )
+
+    def merged(leaf: Any) -> Any:
+        if isinstance(leaf, TrainedRows):
+            return jnp.asarray(leaf.w).at[jnp.array(leaf.ids)].set(leaf.rows.astype(leaf.w.dtype))
+        return _merge_kernel(leaf) if isinstance(leaf, LowRankKernel) else leaf
+
+    return jax.tree.map(merged, params, is_leaf=lambda leaf: isinstance(leaf, WRAPPERS))
+
+
+def weights_of(base: Tree) -> dict[str, Array]:
+    """The base's arrays by path."""
+    return {_weight_path(path): leaf for path, leaf in jax.tree.leaves_with_path(base)}
+
+
+def weights_for_emit(base: Tree, adapter: Tree) -> dict[str, Array]:
+    """`weights_of(base)`, with what `emit` would otherwise compute from them at each call."""
+    weights = weights_of(base)
+    return weights | low_rank.cached_norms(weights, adapter)
+
+
+def split_whole(adapter: Tree) -> tuple[Tree, dict[str, Array]]:
+    """The part of an adapter that `emit` computes with, and the weights that it only passes on."""
+    return {name: part for name, part in adapter.items() if name != "weights"}, adapter.get("weights", {})
 
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Any]:
@@ -59,27 +82,42 @@ def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, An
     The train step differentiates this once, however many micro-batches use the result.
     """
     try:
-        return METHODS[config.method].emit(weights, adapter, config) | adapter.get("weights", {})
+        changes = METHODS[config.method].emit(weights, adapter, config)
     except KeyError as missing:
         raise UserError(f"The adapter does not fit this base model and method: {missing} is missing.") from None
+    return changes | token_rows.emit(adapter.get("token_rows", {})) | adapter.get("weights", {})
 
 
 def overlay(base: Tree, changes: Mapping[str, Any], dropout_key: Array | None = None) -> Tree:
     """The second half of `attach`: puts what `emit` made at its paths."""
-    seeds = None if dropout_key is None else jax.random.bits(dropout_key, (len(changes), 2), "uint32")
-    for index, (path, change) in enumerate(sorted(changes.items())):
-        if seeds is not None and isinstance(change, LowRankKernel) and change.dropout:
-            change = dataclasses.replace(change, seed=seeds[index])
-        base = _with_change(base, path.split("/"), change)
-    return base
+    waiting = dict(sorted(changes.items()))
+    if dropout_key is not None:
+        seeds = jax.random.bits(dropout_key, (len(waiting), 2), "uint32")
+        for index, (path, change) in enumerate(waiting.items()):
+            if isinstance(change, LowRankKernel) and change.dropout:
+                waiting[path] = dataclasses.replace(change, seed=seeds[index])
+
+    def changed(path: jax.tree_util.KeyPath, leaf: Array) -> Any:
+        change = waiting.pop(_weight_path(path), leaf)
+        return dataclasses.replace(change, w=jax.lax.stop_gradient(leaf)) if isinstance(change, WRAPPERS) else change
+
+    params = jax.tree.map_with_path(changed, meta.unbox(base))
+    for path, change in waiting.items():
+        params = _with_new(params, path.split("/"), change)
+    return params
 
 
-def _with_change(node: Any, path: list[str], change: Any) -> Any:
+def _weight_path(path: jax.tree_util.KeyPath) -> str:
+    """An NNX variable, like a Linen box, holds its array under the attribute `value`."""
+    return path_name(path[:-1] if path[-1] == jax.tree_util.GetAttrKey("value") else path)
+
+
+def _with_new(node: Any, path: list[str], change: Any) -> Any:
     if not path:
-        wraps = isinstance(change, LowRankKernel)
-        return dataclasses.replace(change, w=jax.lax.stop_gradient(node)) if wraps else change
+        return change
+    require(isinstance(node, Mapping), f"The model has no parameter {'/'.join(path)}, and only a dict can gain one.")
     key = next((key for key in node if str(key) == path[0]), path[0])  # NNX numbers its lists with ints.
-    return {**node, key: _with_change(node.get(key, {}), path[1:], change)}
+    return {**node, key: _with_new(node.get(key, {}), path[1:], change)}
 
 
 @jax.jit

@@ -13,7 +13,7 @@ D_START = 0.1
 
 
 def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
-    shapes = {module: matrix_shape(weights, module) for module in find_targets(weights, config.targets)}
+    shapes = {module: matrix_shape(weights, module, config) for module in find_targets(weights, config.targets)}
     (inputs, outputs), (a_key, b_key) = map(max, zip(*shapes.values(), strict=True)), jax.random.split(key)
     # Kaiming's uniform range is sqrt(6) times that of a LoRA factor.
     frozen = {
@@ -29,9 +29,9 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, LowRankKernel]:
     frozen, kernels = jax.lax.stop_gradient(adapter["projections"]), {}
-    for module, own in adapter["scales"].items():
-        outputs = len(own["output_scale"])
+    for module, leaves in adapter["scales"].items():
+        outputs = len(leaves["output_scale"])
         inputs = weights[f"{module}/kernel"].size // outputs
-        b = own["rank_scale"][:, None] * frozen["frozen_b"][:, :outputs] * own["output_scale"]
+        b = leaves["rank_scale"][:, None] * frozen["frozen_b"][:, :outputs] * leaves["output_scale"]
         kernels[f"{module}/kernel"] = LowRankKernel(None, frozen["frozen_a"][:inputs], b, dropout=config.dropout or 0.0)
     return kernels

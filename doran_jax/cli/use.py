@@ -20,12 +20,14 @@ log = logging.getLogger(__name__)
 class Subject:
     run: str | None = None
     """A run folder."""
+    checkpoint: str = "last"
+    """Which of the run's checkpoints to use: last, best, or a step's number."""
     model: str | None = None
     """A model to use without a run. With --run: where its base model is now."""
     peft: str | None = None
     """A PEFT LoRA or DoRA adapter for --model."""
     dtype: DType | None = None
-    """Default: the run's, or bfloat16."""
+    """Default: the run's; float32 for a merged export that needs it; otherwise bfloat16."""
     template: Template | None = None
     """For --model. A run always uses its own, and an export does by default."""
     mesh: MeshConfig = MeshConfig()
@@ -38,15 +40,17 @@ class Subject:
     def open(self) -> Any:
         require(self.run or self.model, "Give --run, or --model.")
         require(not (self.run and (self.peft or self.template)), "--peft and --template go with --model, not --run.")
+        require(self.run or self.checkpoint == "last", "--checkpoint goes with --run.")
+        from doran_jax.hub.merged import NEEDS_FLOAT32
+        from doran_jax.hub.source import Source
         from doran_jax.runs import loading
         from doran_jax.training import cluster
 
         cluster.start(self.cluster)
-        return (
-            loading.open_run(self.run, self.adjust)
-            if self.run
-            else loading.open_model(self.adjust(Config()), self.peft)
-        )
+        if self.run:
+            return loading.open_run(self.run, self.adjust, self.checkpoint)
+        needs_float32 = Source.find(str(self.model)).json("config.json").get(NEEDS_FLOAT32)
+        return loading.open_model(self.adjust(Config(dtype="float32") if needs_float32 else Config()), self.peft)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,14 +86,12 @@ class Evaluate(Subject):
 def evaluate(flags: list[str]) -> None:
     options = parse(Evaluate, "eval", flags)
     run = options.open()
-    from doran_jax.runs.folder import RunFolder, results_of
-    from doran_jax.training.cluster import is_leader
+    from doran_jax.runs.evaluation import evaluate_into
+    from doran_jax.runs.folder import RunFolder
 
     folder = RunFolder(options.workdir or options.run or f"runs/eval-{Path(str(options.peft or options.model)).name}")
     folder.require_writable()
-    evaluation = run.evaluate()
-    if is_leader():
-        folder.write_evaluation(results_of(evaluation, run.task.config, run.step), evaluation.predictions)
+    evaluation = evaluate_into(folder, run, run.held_out_data(), "eval")
     log.info(f"{evaluation.summary}\nSaved to {folder.results}.")
 
 
@@ -122,8 +124,11 @@ def generate(flags: list[str]) -> None:
     require(prompts, "Give --prompt or --prompts.")
     names = ("max_new_tokens", "beams", "temperature", "top_k", "top_p", "seed", "batch_size")
     answers = options.open().generate(prompts, **{name: getattr(options, name) for name in names})
-    for prompt, answer in zip(prompts, answers, strict=True):
-        log.info(json.dumps({"prompt": prompt, "completion": answer}, ensure_ascii=False) if options.json else answer)
+    for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), start=1):
+        row = {"prompt": prompt, "completion": answer} | ({"cut": True} if answer.cut else {})
+        log.info(json.dumps(row, ensure_ascii=False) if options.json else answer)
+        if answer.cut and not options.json:
+            log.warning(f"Answer {number} was cut at --max-new-tokens {options.max_new_tokens}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +156,9 @@ class Export:
     out: str
     """A new or empty folder."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    """Of a merged model; by default its base checkpoint's. A PEFT adapter is always float32."""
+    """Of a merged model; by default its base's if that keeps the update, else float32, as a PEFT adapter always is."""
+    checkpoint: str = "last"
+    """Which of the run's checkpoints to export: last, best, or a step's number."""
     model: str | None = None
     """Where the run's base model is now, if it has moved."""
 
@@ -160,5 +167,6 @@ def export(flags: list[str]) -> None:
     options = parse(Export, "export", flags)
     from doran_jax.runs import export
 
-    export.export(Subject(run=options.run, model=options.model).open(), options.format, options.out, options.dtype)
+    run = Subject(run=options.run, model=options.model, checkpoint=options.checkpoint).open()
+    export.export(run, options.format, options.out, options.dtype)
     log.info(f"Wrote {options.out}.")

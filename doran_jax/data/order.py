@@ -2,8 +2,18 @@
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Batch(NamedTuple):
+    """One optimizer step's data."""
+
+    micro_batches: list[Any]
+    """Trees of arrays with rows on axis 0. Each new shape is compiled once."""
+    counts: dict[str, int]
+    """Such as `examples` and `tokens`, for the step's metrics."""
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:

@@ -12,6 +12,8 @@ from doran_jax.hub.pretrained import Pretrained, is_flipped
 from doran_jax.hub.tensors import write_tensors
 
 SHARD_BYTES = 2 * 2**30
+NEEDS_FLOAT32 = "doran_needs_float32"
+"""In a merged model's config.json: true if bfloat16 would lose much of what it was trained to do."""
 
 
 def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tuple[str, Array]]) -> None:
@@ -45,5 +47,5 @@ def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tup
 
 
 def write_config(folder: Path, pretrained: Pretrained, settings: dict[str, Any]) -> None:
-    stale = ("auto_map", "_name_or_path", "num_labels", "problem_type")
+    stale = ("auto_map", "_name_or_path", "num_labels", "problem_type", NEEDS_FLOAT32)
     write_json(folder / "config.json", {k: v for k, v in pretrained.config.items() if k not in stale} | settings)

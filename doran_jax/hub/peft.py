@@ -11,13 +11,14 @@ from doran_jax.files import write_json
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.hub.tensors import Tensors, write_tensors
-from doran_jax.trees import by_path, parent
+from doran_jax.trees import Tree, by_path, parent
 
 PREFIX = "base_model.model."
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 UNDERSTOOD = {
     *("r", "lora_alpha", "use_rslora", "use_dora", "peft_type", "bias", "init_lora_weights", "modules_to_save"),
+    "trainable_token_indices",
     # These only choose modules, which the tensors' names tell us.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # These do not change a trained adapter's outputs.
@@ -37,17 +38,31 @@ class Factors(NamedTuple):
 class Adapter(NamedTuple):
     factors: dict[str, Factors]
     head: dict[str, Any]
+    token_rows: dict[str, dict[str, Any]]
+    """By table and token id."""
     config: AdapterConfig
+
+    @property
+    def tree(self) -> Tree:
+        """As this project's `lora` and `dora` have it."""
+        kernels = {
+            module: {"a": a, "b": b} | ({} if magnitude is None else {"m": magnitude})
+            for module, (a, b, magnitude) in self.factors.items()
+        }
+        return {"kernels": kernels, "weights": self.head, "token_rows": self.token_rows}
 
 
 def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter) -> None:
-    factors, head, config = adapter
-    tensors = {PREFIX + pretrained.family.module_name(path): leaf for path, leaf in head.items()}
+    factors, head, token_rows, config = adapter
+    tensors = {PREFIX + pretrained.family.module_name(path): leaf.T for path, leaf in head.items()}
     modules = {module: _module_name(pretrained, module) for module in factors}
     for module, leaves in factors.items():
-        tensors |= {key: leaf for key, leaf in zip(_keys(modules[module]), leaves, strict=True) if leaf is not None}
-    flipped = {key: np.ascontiguousarray(np.asarray(leaf, np.float32).T) for key, leaf in tensors.items()}
-    write_tensors(folder / WEIGHTS, flipped)
+        tensors |= {key: leaf.T for key, leaf in zip(_keys(modules[module]), leaves, strict=True) if leaf is not None}
+    for table, rows in token_rows.items():
+        tensors[_rows_key(pretrained, table)] = np.stack(list(rows.values()))
+    write_tensors(folder / WEIGHTS, {key: np.ascontiguousarray(leaf, np.float32) for key, leaf in tensors.items()})
+    every = {_module_name(pretrained, module) for module in _matrices(pretrained)}
+    token_ids = {_table_name(pretrained, table): list(map(int, rows)) for table, rows in token_rows.items()}
     settings = {
         "peft_type": "LORA",
         "task_type": None if head else "CAUSAL_LM",
@@ -58,20 +73,22 @@ def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter) -> Non
         "lora_alpha": config.alpha or config.r,
         "lora_dropout": config.dropout or 0.0,
         "use_dora": any(leaves.magnitude is not None for leaves in factors.values()),
-        "target_modules": _shortest_names(pretrained, set(modules.values())),
+        "target_modules": _shortest_names(set(modules.values()), every, "."),
         "inference_mode": True,
     }
-    write_json(folder / CONFIG, settings)
+    write_json(folder / CONFIG, settings | ({"trainable_token_indices": token_ids} if token_ids else {}))
 
 
 def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
     name = source.name
-    config = _adapter_config(source.json(CONFIG), name)
+    settings = source.json(CONFIG)
+    config = _adapter_config(settings, name)
     tensors = Tensors([source.folder(WEIGHTS) / WEIGHTS])
     head = pretrained.read_head(tensors, PREFIX)
     factors, unread = {}, set(tensors.shapes) - {PREFIX + pretrained.family.module_name(path) for path in head}
     for module, (inputs, outputs) in _matrices(pretrained).items():
         keys = _keys(_module_name(pretrained, module))[: 3 if config.method == "dora" else 2]
+        keys = [key.removesuffix(".weight") if key.removesuffix(".weight") in unread else key for key in keys]
         if keys[0] in unread:
             for key, shape in zip(keys, [(config.r, inputs), (outputs, config.r), (outputs,)], strict=False):
                 found = tensors.shapes.get(key, "missing")
@@ -79,9 +96,26 @@ def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
             a, b, *magnitude = (tensors.read(key).astype(np.float32).T for key in keys)
             factors[module] = Factors(a, b, magnitude[0] if magnitude else None)
             unread -= set(keys)
+    token_rows: dict[str, dict[str, Any]] = {}
+    for table in ("embedding", "unembedding"):
+        if (key := _rows_key(pretrained, table)) in unread:
+            ids = _token_ids(settings, _table_name(pretrained, table))
+            require(len(ids) == tensors.shapes[key][0], f"{name}: {key} does not match trainable_token_indices.")
+            if table in pretrained.names:  # PEFT also saves a tied head's rows, which are the embedding's.
+                token_rows[table] = dict(zip(map(str, ids), tensors.read(key).astype(np.float32), strict=True))
+            unread.remove(key)
     require(not unread, f"{name} holds tensors that are not implemented or not in this model: {sorted(unread)[:3]}.")
     require(factors, f"{name} adapts nothing.")
-    return Adapter(factors, head, config)
+    tokens = tuple(sorted({int(id) for rows in token_rows.values() for id in rows}))
+    targets = _shortest_names(set(factors), set(_matrices(pretrained)), "/")
+    return Adapter(factors, head, token_rows, config.with_given(targets=targets, tokens=tokens))
+
+
+def _token_ids(settings: dict[str, Any], table: str) -> list[int]:
+    ids = settings.get("trainable_token_indices") or []
+    if isinstance(ids, list):
+        return ids
+    return next((listed for name, listed in ids.items() if table.endswith(name)), next(iter(ids.values())))
 
 
 def _adapter_config(settings: dict[str, Any], name: str) -> AdapterConfig:
@@ -100,7 +134,16 @@ def _adapter_config(settings: dict[str, Any], name: str) -> AdapterConfig:
 
 
 def _keys(module: str) -> list[str]:
-    return [f"{PREFIX}{module}.{leaf}" for leaf in ("lora_A.weight", "lora_B.weight", "lora_magnitude_vector")]
+    """PEFT itself saves a magnitude without `.weight`. It reads both, but transformers' own loader skips that one."""
+    return [f"{PREFIX}{module}.{leaf}.weight" for leaf in ("lora_A", "lora_B", "lora_magnitude_vector")]
+
+
+def _table_name(pretrained: Pretrained, table: str) -> str:
+    return pretrained.family.module_name(table).removesuffix(".weight")
+
+
+def _rows_key(pretrained: Pretrained, table: str) -> str:
+    return f"{PREFIX}{_table_name(pretrained, table)}.token_adapter.trainable_tokens_delta"
 
 
 def _module_name(pretrained: Pretrained, module: str) -> str:
@@ -112,8 +155,7 @@ def _matrices(pretrained: Pretrained) -> dict[str, tuple[int, ...]]:
     return {parent(path): leaf.shape for path, leaf in leaves.items() if path.endswith("/kernel") and leaf.ndim == 2}
 
 
-def _shortest_names(pretrained: Pretrained, adapted: set[str]) -> list[str]:
-    """`q_proj` where that means exactly the adapted modules, and otherwise their full names."""
-    short = {name.rpartition(".")[2] for name in adapted}
-    every = {_module_name(pretrained, module) for module in _matrices(pretrained)}
-    return sorted(short if adapted == {name for name in every if name.rpartition(".")[2] in short} else adapted)
+def _shortest_names(adapted: set[str], every: set[str], separator: str) -> list[str]:
+    """The last part, such as `q_proj`, where that means exactly the adapted modules, and otherwise their full names."""
+    short = {name.rpartition(separator)[2] for name in adapted}
+    return sorted(short if adapted == {name for name in every if name.rpartition(separator)[2] in short} else adapted)

@@ -1,11 +1,15 @@
 """`doran export`: a run as a PEFT adapter or a merged model. Both read the base one tensor at a time."""
 
+import dataclasses
+import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from doran_jax.adapters import low_rank, transform
@@ -17,6 +21,9 @@ from doran_jax.runs.loading import Run
 from doran_jax.structs import LowRankKernel, ParallelAdapter, PrefixKV
 from doran_jax.trees import parent
 
+log = logging.getLogger(__name__)
+MOST_ROUNDING_ERROR = 0.1
+"""As a share of the update's norm."""
 NO_EXACT_EXPORT = {
     PrefixKV: "its extra keys and values fold into no weight, and PEFT's prefixes are placed differently",
     ParallelAdapter: "its bottleneck is not linear, so it folds into no weight, and PEFT has no such layer",
@@ -24,7 +31,7 @@ NO_EXACT_EXPORT = {
 
 
 def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
-    """A merged model has `dtype`, or else its base checkpoint's. A PEFT adapter is float32."""
+    """A PEFT adapter is float32. A merged model has `dtype`, or else its base's if that keeps the update."""
     weights = StoredWeights(run.task.pretrained)
     with new_folder(out) as folder:
         changes = transform.emit(weights, jax.device_get(run.adapter), run.adapter_config)
@@ -35,7 +42,14 @@ def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
         if kind == "peft":
             _write_peft(folder, run, weights, changes)
         else:
-            dtype = dtype or run.task.pretrained.stored_dtype()
+            narrow = dtype or run.task.pretrained.stored_dtype()
+            error = _rounding_error(weights, changes, narrow)
+            if error > MOST_ROUNDING_ERROR:
+                outcome = "as asked" if dtype else "so the model is written in float32"
+                log.warning(f"Rounding to {narrow} changes the update by {error:.0%} of its size, {outcome}.")
+            dtype = dtype or ("float32" if error > MOST_ROUNDING_ERROR else narrow)
+            if dtype == "float32":
+                settings[merged.NEEDS_FLOAT32] = _rounding_error(weights, changes, "bfloat16") > MOST_ROUNDING_ERROR
             merged.write_weights(folder, run.task.pretrained, _merged(run, weights, changes, dtype))
             settings |= run.task.merged_settings() | {"dtype": dtype, "torch_dtype": dtype}
         if settings:
@@ -43,17 +57,40 @@ def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
 
 
 def _write_peft(folder: Path, run: Run, weights: StoredWeights, changes: dict[str, Any]) -> None:
-    factors, head = {}, {path: changes.pop(path) for path in run.task.pretrained.family.head}
+    factors = {}
+    head = {path: changes.pop(path) for path in run.task.pretrained.family.head}
+    token_rows = jax.device_get(run.adapter.get("token_rows", {}))
     for path, kernel in changes.items():
+        if path in token_rows:
+            continue
         require(isinstance(kernel, LowRankKernel), "This run trained whole weights, so use --format merged.")
         magnitude = jax.device_get(low_rank.dora_magnitude(kernel.replace(w=weights[path])))
         factors[parent(path)] = peft.Factors(kernel.a, kernel.b / run.adapter_config.scale, magnitude)
-    peft.write_adapter(folder, run.task.pretrained, peft.Adapter(factors, head, run.adapter_config))
+    peft.write_adapter(folder, run.task.pretrained, peft.Adapter(factors, head, token_rows, run.adapter_config))
 
 
 def _merged(run: Run, weights: StoredWeights, changes: dict[str, Any], dtype: str) -> Iterator[tuple[str, Array]]:
     for path in dict.fromkeys([*weights, *changes]):
-        value = changes[path] if path in changes else weights[path]
-        if isinstance(value, LowRankKernel):
-            value = transform.merge(changes[path].replace(w=weights[path].astype(jnp.float32)))
+        value = _trained(weights, path, changes[path]) if path in changes else weights[path]
         yield path, run.task.merged_weight(path, value).astype(dtype)
+
+
+def _trained(weights: StoredWeights, path: str, change: Any) -> Array:
+    """In float32."""
+    if isinstance(change, transform.WRAPPERS):
+        return transform.merge(dataclasses.replace(change, w=weights[path].astype(jnp.float32)))
+    return jnp.asarray(change)
+
+
+def _rounding_error(weights: StoredWeights, changes: dict[str, Any], dtype: str) -> float:
+    """What rounding the trained weights to `dtype` would do to their difference from the base, over its norm."""
+    squares = np.zeros(2)
+    for path in changes.keys() & set(weights) if dtype != "float32" else ():
+        trained = _trained(weights, path, changes[path])
+        squares += np.asarray(_squared_error_and_update(trained, trained.astype(dtype), weights[path]))
+    return math.sqrt(squares[0] / squares[1]) if squares[1] else 0.0
+
+
+@jax.jit
+def _squared_error_and_update(trained: Array, rounded: Array, base: Array) -> Array:
+    return jnp.stack([jnp.square(rounded - trained).sum(), jnp.square(trained - base).sum()])

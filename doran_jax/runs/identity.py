@@ -7,7 +7,7 @@ from typing import Any
 from doran_jax.config import INCIDENTAL, is_among
 from doran_jax.tasks.task import Task
 
-RECORDED_ONLY = ("versions", "micro_batch", "parameters")
+RECORDED_ONLY = ("versions", "defaulted", "micro_batch", "longer_micro_batches", "parameters")
 FREE_SETTINGS = (*INCIDENTAL, "eval", "data.eval", "model", "revision", "data.train")
 """What a resumed run may do differently. Files may move, since their contents are compared instead."""
 

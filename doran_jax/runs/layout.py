@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from doran_jax.adapters import transform
-from doran_jax.adapters.masking import count_trainable
+from doran_jax.adapters.masking import count_trainable, freeze
 from doran_jax.data.order import batch_indices
 from doran_jax.ops.capacity import device_memory
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import microbatch, sharding
 from doran_jax.training.memory import MemoryModel
-from doran_jax.training.optimizer import Rates, adamw
+from doran_jax.training.optimizer import ADAMW
 from doran_jax.training.step import State
 from doran_jax.trees import Tree, by_path
 
@@ -37,7 +37,8 @@ class Layout:
     @functools.cached_property
     def state(self) -> State:
         """The shapes of the adapter and the optimizer."""
-        return jax.eval_shape(self._new_state, self.base)
+        adapter = jax.eval_shape(self._new_adapter, self.base)
+        return State(adapter, jax.eval_shape(freeze(ADAMW).init, adapter))
 
     @functools.cached_property
     def memory(self) -> MemoryModel:
@@ -59,9 +60,12 @@ class Layout:
     def load_base(self) -> Tree:
         return self.task.pretrained.load(self.task.config.dtype, sharding.shardings(self.base, self.devices))
 
-    def initial_state(self, base: Tree) -> State:
+    def initial_adapter(self, base: Tree) -> Tree:
         # Not jitted as a whole: each kind of kernel then compiles once, and only one is in flight.
-        return jax.device_put(self._new_state(base), sharding.shardings(self.state, self.devices))
+        return self.place(self._new_adapter(base))
+
+    def place(self, tree: Tree) -> Tree:
+        return jax.device_put(tree, sharding.shardings(tree, self.devices))
 
     def sample_batches(self, data: TrainingData) -> Sequence[np.ndarray]:
         """The same for every seed, and never an epoch's short last one, so that similar runs share a compiled step."""
@@ -76,10 +80,9 @@ class Layout:
         counts = data.row_counts(self.sample_batches(data)) if data else {self.task.row_length: [config.batch_size]}
         return microbatch.choose(counts, self.memory, self.capacity, config.compute)
 
-    def _new_state(self, base: Tree) -> State:
+    def _new_adapter(self, base: Tree) -> Tree:
         config = self.task.config
-        adapter = transform.init(jax.random.key(config.seed), base, config.adapter, self.task.new_weights())
-        return State(adapter, adamw(Rates()).init(adapter))
+        return transform.init(jax.random.key(config.seed), base, config.adapter, self.task.new_weights())
 
 
 class KeptBase:

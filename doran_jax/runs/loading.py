@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from doran_jax.adapters import low_rank, transform
+from doran_jax.adapters import transform
 from doran_jax.config import AdapterConfig, Config
 from doran_jax.errors import UserError, require
 from doran_jax.hub import peft
@@ -23,33 +23,50 @@ from doran_jax.runs.layout import Layout
 from doran_jax.tasks.generation import Answer
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
-from doran_jax.tasks.resumable import UNSAVED
+from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.task import Evaluation
 from doran_jax.tasks.vision import VisionTask
-from doran_jax.training import checkpoints, sharding
-from doran_jax.trees import Tree, by_path
+from doran_jax.training import checkpoints
+from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
 
 
+@dataclasses.dataclass(eq=False)
 class Run:
     """A model and its adapter. The base weights are read when first needed."""
 
-    def __init__(self, layout: Layout, adapter: Tree, adapter_config: AdapterConfig, step: int | None = None) -> None:
-        self.layout, self.task, self.adapter, self.adapter_config = layout, layout.task, adapter, adapter_config
-        self.model, self.step = self.task.model(), step
+    layout: Layout
+    adapter: Tree
+    adapter_config: AdapterConfig
+    step: int | None = None
+    chosen_on: frozenset[str] = frozenset()
+    """If validation chose this step: a digest of each row that it looked at."""
+    loaded_base: Tree = None
+
+    def __post_init__(self) -> None:
+        self.task = self.layout.task
+        self.model = self.task.model()
+
+    @functools.cached_property
+    def base(self) -> Tree:
+        return self.loaded_base or self.layout.load_base()
 
     @functools.cached_property
     def params(self) -> Tree:
-        """Merged, for `run.model.apply({"params": run.params}, ...)`."""
-        with jax.set_mesh(self.layout.devices):
-            return merge_in_place(self.layout.load_base(), self.adapter, self.adapter_config)
+        """For `run.model.apply`. They are merged only in float32: in bfloat16 that would round a small update away."""
+        with self._running() as params:
+            return transform.merge(params) if self.task.config.dtype == "float32" else params
 
-    def evaluate(self) -> Evaluation:
+    def held_out_data(self) -> Any:
         held_out = self.task.held_out_data()
         require(held_out is not None, "There is no evaluation data. Give --data.")
+        return held_out
+
+    def evaluate(self, held_out: Any = None, resumable: Resumable = UNSAVED) -> Evaluation:
+        held_out = self.held_out_data() if held_out is None else held_out
         with self._running() as params:
-            return self.task.evaluate(params, held_out, UNSAVED)
+            return self.task.evaluate(params, held_out, resumable)
 
     def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[Answer]:
         """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
@@ -71,22 +88,22 @@ class Run:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Tree]:
-        params = self.params
-        with jax.set_mesh(self.layout.devices), allocator.reuse_pages():
-            yield params
+        with jax.set_mesh(self.layout.devices):
+            params = transform.attach(self.base, self.adapter, self.adapter_config)
+            with allocator.reuse_pages():
+                yield params
 
 
-def load_run(path: str | os.PathLike[str], model: str | None = None, dtype: str | None = None) -> Run:
-    """Opens a run folder at its latest checkpoint. `model` says where the base model is, if it has moved."""
-    return open_run(os.fspath(path), lambda config: config.with_given(model=model, dtype=dtype))
+def load_run(
+    path: str | os.PathLike[str], model: str | None = None, dtype: str | None = None, checkpoint: str | int = "last"
+) -> Run:
+    """Opens a run folder at the checkpoint `last`, `best` or a step. `model` is where the base is, if it has moved."""
+    return open_run(os.fspath(path), lambda config: config.with_given(model=model, dtype=dtype), str(checkpoint))
 
 
-def open_run(path: str, adjust: Callable[[Config], Config]) -> Run:
+def open_run(path: str, adjust: Callable[[Config], Config], checkpoint: str = "last") -> Run:
     folder = RunFolder(path)
-    record, step = folder.read_record(), checkpoints.latest_step(folder.checkpoints)
-    require(step, f"{path} has no checkpoint yet.")
-    if step < record["steps"]:
-        log.warning(f"{path} is unfinished: using step {step} of {record['steps']}.")
+    record = folder.read_record()
     # The devices that trained a run need not be the ones here.
     stored = {key: value for key, value in record["config"].items() if key not in ("mesh", "compute", "cluster")}
     config = adjust(Config.from_dict(stored))
@@ -96,34 +113,43 @@ def open_run(path: str, adjust: Callable[[Config], Config]) -> Run:
     changed = "\n".join(differences({"model": record["model"]}, {"model": model_identity(task)}))
     require(not changed, f"{config.model} is not the model that {path} was trained on:\n{changed}")
     layout = Layout(task)
-    adapter = checkpoints.load_adapter(folder.checkpoints, step, layout.placed(layout.state.adapter))
-    return Run(layout, adapter, task.config.adapter, step)
+    try:
+        step = _step_named(checkpoint, folder)
+        notes = checkpoints.read_notes(folder.checkpoints, step)
+        adapter = checkpoints.load_adapter(folder.checkpoints, step, layout.placed(layout.state.adapter))
+    except checkpoints.DamagedError as error:
+        raise UserError(f"{error} Choose another --checkpoint, or repeat the training command to redo it.") from None
+    if checkpoint == "last" and step < record["steps"] and not notes.get("stopped_early"):
+        log.warning(f"{path} is unfinished: using step {step} of {record['steps']}.")
+    was_chosen = checkpoint == "best" or notes.get("stopped_early") or notes.get("best_step") == step < record["steps"]
+    return Run(layout, adapter, task.config.adapter, step, validated_rows(notes) if was_chosen else frozenset())
+
+
+def validated_rows(notes: dict[str, Any]) -> frozenset[str]:
+    return frozenset(notes["validation"]["data"])
+
+
+def _step_named(checkpoint: str, folder: RunFolder) -> int:
+    steps = checkpoints.saved_steps(folder.checkpoints)
+    require(steps, f"{folder.path} has no checkpoint yet.")
+    if checkpoint == "last":
+        return steps[-1]
+    if checkpoint == "best":
+        checkpoint = str(checkpoints.read_notes(folder.checkpoints, steps[-1]).get("best_step", ""))
+        require(checkpoint, f"{folder.path} was not validated during training, so it has no best checkpoint.")
+    known = checkpoint.isdecimal() and int(checkpoint) in steps
+    require(known, f"{folder.path} has no checkpoint {checkpoint}. Choose last, best or one of {steps}.")
+    return int(checkpoint)
 
 
 def open_model(config: Config, peft_adapter: str | None) -> Run:
     task = make_task(config)
     pretrained = task.pretrained
-    adapter = peft.Adapter({}, {}, AdapterConfig(method="lora"))
+    adapter = peft.Adapter({}, {}, {}, AdapterConfig(method="lora"))
     source = Source.find(peft_adapter, marker=peft.CONFIG) if peft_adapter else pretrained.source
     if peft_adapter:
         adapter = peft.read_adapter(source, pretrained)
     head = adapter.head or pretrained.read_head(pretrained.tensors)
     task.adopt_metadata(pretrained.source if head and not adapter.head else source, head)
-    kernels = {
-        module: low_rank.from_factors(pretrained.read(f"{module}/kernel", config.dtype), *leaves)
-        for module, leaves in adapter.factors.items()
-    }
-    return Run(Layout(task), jax.device_get({"kernels": kernels, "weights": head}), adapter.config)
-
-
-def merge_in_place(base: Tree, adapter: Tree, config: AdapterConfig, keep_base: bool = False) -> Tree:
-    """`merge(attach(...))`. Unless `base` is kept, its kernels are freed one by one, so there is no second copy."""
-    for path, change in transform.emit(by_path(base), adapter, config).items():
-        old = by_path(base).get(path)
-        base = transform.merge(transform.overlay(base, {path: change}))
-        if old is not None:
-            new = jax.device_put(by_path(base)[path], sharding.shardings({path: old}, old.sharding.mesh)[path])
-            base = transform.overlay(base, {path: new.block_until_ready()})
-            if not keep_base:
-                old.delete()
-    return base
+    layout = Layout(task)
+    return Run(layout, layout.place(adapter._replace(head=head).tree), adapter.config)

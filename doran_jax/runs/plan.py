@@ -11,9 +11,10 @@ from doran_jax.adapters.masking import trainable
 from doran_jax.config import Config
 from doran_jax.data.text.sources import needs_download
 from doran_jax.ops.capacity import GIB
+from doran_jax.runs.batching import row_shapes, total_steps
 from doran_jax.runs.layout import Layout
-from doran_jax.runs.train import total_steps
 from doran_jax.tasks.registry import make_task
+from doran_jax.training.microbatch import peak_bytes
 
 GROUPS = {
     "a": "low-rank factors",
@@ -33,7 +34,8 @@ def plan(config: Config) -> dict[str, Any]:
     exact = jax.device_count() % asked or all(dataclasses.astuple(config.mesh))
     layout = Layout(task, asked if exact else None)
     data = task.training_data() if config.data.train and not needs_download(config.data.train) else None
-    micro = layout.micro_batch(data)
+    micros = [layout.micro_batch(part) for part in (data.length_classes() if data else [None])]
+    micro = max(micros, key=lambda micro: peak_bytes(micro, layout.memory))
     groups: Counter[str] = Counter()
     for path, leaf in trainable(layout.state.adapter).items():
         groups[GROUPS.get(path.rpartition("/")[2], path.partition("/")[0])] += leaf.size
@@ -50,7 +52,7 @@ def plan(config: Config) -> dict[str, Any]:
         "device_bytes": layout.capacity,
     }
     if data:
-        preview = data.preview(layout.sample_batches(data), micro.row_multiple, micro.length)
+        preview = data.preview(layout.sample_batches(data), row_shapes(micros))
         figures |= {"steps": total_steps(task, data), "data": preview}
     return figures
 

@@ -1,30 +1,28 @@
 """`doran train`: starts or resumes a run, then evaluates it."""
 
 import contextlib
-import dataclasses
+import functools
 import logging
-import math
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-
-from doran_jax.adapters.transform import overlay
 from doran_jax.config import Config
-from doran_jax.data.order import steps_per_epoch
 from doran_jax.errors import require
-from doran_jax.ops import allocator
-from doran_jax.runs import lock
-from doran_jax.runs.folder import RunFolder, results_of
-from doran_jax.runs.identity import differences, model_identity
+from doran_jax.runs import lock, messages, warm_start
+from doran_jax.runs.batching import Batching
+from doran_jax.runs.evaluation import evaluate_into
+from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.layout import KeptBase, Layout
-from doran_jax.runs.loading import merge_in_place
-from doran_jax.runs.loop import Loop
-from doran_jax.tasks.registry import make_task
+from doran_jax.runs.loading import Run, validated_rows
+from doran_jax.runs.record import record_of, require_same_run, resolved_task
 from doran_jax.tasks.resumable import UNSAVED
-from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.tasks.task import Task
 from doran_jax.training import checkpoints, cluster
-from doran_jax.training.microbatch import MicroBatch, require_fit
+from doran_jax.training.adapter_stats import AdapterStats
+from doran_jax.training.fit import fit
+from doran_jax.training.hooks import Hook, Profile, Progress, Validation, validation_size
+from doran_jax.training.metrics import Metrics
+from doran_jax.training.optimizer import ADAMW, hyperparams_at
 
 log = logging.getLogger(__name__)
 
@@ -34,91 +32,112 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
 
     Runs that are given the same `kept` read their model's weights once.
     """
-    require(config.model and config.data.train, "Give --model and --data.train, or a --config file that sets them.")
     cluster.start(config.cluster)
-    config = config.with_defaults(workdir=f"runs/{Path(str(config.model)).name}-{config.adapter.method}")
-    folder = RunFolder(str(config.workdir))
     with contextlib.ExitStack() as stack:
         with cluster.together():
-            stored = folder.stored_record()
-            if stored and stored["config"]["model"] == config.model:
-                config = config.with_defaults(revision=stored["config"]["revision"])  # The hub's branch may have moved.
-            task = make_task(config)
-            layout = Layout(task)
-            task.check_training_source()
-            log.info(
-                f"{layout.parameter_counts['trainable']:,} trainable parameters on {jax.device_count()} device(s)."
-            )
-            if cluster.is_leader():
-                stack.enter_context(lock.exclusive(folder.path))
+            given = warm_start.inherit(config)
+            require(given.model and given.data.train, "Give --model and --data.train, or a --config that sets them.")
+            folder = RunFolder(given.run_folder)
+            task = resolved_task(given.with_defaults(workdir=given.run_folder), folder.started_record())
+            layout, config = Layout(task), task.config
+            check_lock = stack.enter_context(lock.exclusive(folder.path)) if cluster.is_leader() else lambda: None
             data, held_out = task.training_data(), task.held_out_data()
-            loop, done, results = _begin(layout, data, folder)
+            record = record_of(given, layout, data)
+            if stored := folder.started_record():
+                require_same_run(folder, stored, record)
+            steps = record["steps"]
+            size = validation_size(steps, config.eval.every, min(config.batch_size, len(data)))
+            sample = None if config.eval.every == 0 else task.validation_sample(held_out, size)
+            require(sample is not None or not config.eval.patience, "--eval.patience needs data to validate on.")
 
-        if cluster.largest(results is not None) or (done == loop.steps and held_out is None):
+        results = cluster.from_leader(folder.final_results())
+        if stored and _is_finished(folder, layout, steps, results, needs_results=held_out is not None):
             log.info(f"{folder.path} is finished, and is left as it is. `doran eval --run` evaluates it again.")
             return results
+        log.info(messages.opening(layout, data, held_out, sample))
+        batches = Batching.choose(layout, data, stored)
+        with cluster.together():
+            if cluster.is_leader():
+                folder.write_record(record | batches.record)
 
-        stack.enter_context(jax.set_mesh(layout.devices))
         base = kept.load(layout) if kept else layout.load_base()
-        stack.enter_context(allocator.reuse_pages())
-        if done:
-            log.info(f"Resuming after step {done}.")
-            state = checkpoints.load_state(folder.checkpoints, done, layout.placed(layout.state))
-        else:
-            state = layout.initial_state(base)
-            if held_out is not None and config.eval.before:
-                log.info(
-                    f"Before training: {task.evaluate(overlay(base, task.new_weights()), held_out, UNSAVED).summary}"
-                )
-        if done < loop.steps:
-            state = loop.run(base, state, done)
-        if held_out is None:
-            log.info(f"Saved to {folder.path}. Nothing was evaluated: that takes --data.eval or --data.validate.")
-            return None
-        evaluation = task.evaluate(
-            merge_in_place(base, state.adapter, task.config.adapter, bool(kept)), held_out, UNSAVED
+        hyperparams = functools.partial(hyperparams_at, steps=steps, config=config.optim)
+        hooks: list[Hook] = [
+            lambda progress: check_lock(),
+            lambda progress: progress.metrics.update(learning_rate=hyperparams(progress.step)["learning_rate"]),
+            *_hooks(task, folder, sample),
+            _Start(layout, held_out),
+        ]
+        progress = fit(
+            batches.loss,
+            base,
+            layout.initial_adapter(base),
+            ADAMW,
+            batches,
+            config=config.adapter,
+            steps=steps,
+            hooks=hooks,
+            mesh=layout.devices,
+            hyperparams=hyperparams,
+            seed=config.seed,
         )
-        results = results_of(evaluation, task.config, loop.steps)
-        if cluster.is_leader():
-            folder.write_evaluation(results, evaluation.predictions)
-        log.info(f"After training: {evaluation.summary}\nSaved to {folder.path}.")
+        notes, results = progress.notes, None
+        chosen_on = validated_rows(notes) if notes.get("stopped_early") else frozenset()
+        run = Run(layout, progress.adapter, config.adapter, progress.step, chosen_on, base)
+        del progress  # Evaluation can use the optimizer's memory.
+        if held_out is not None:
+            evaluation = evaluate_into(folder, run, held_out, "train")
+            results = evaluation.results
+            log.info(f"After training: {evaluation.summary}")
+        log.info("\n".join([*messages.closing(notes, folder.path), f"Saved to {folder.path}."]))
         return results
 
 
-def total_steps(task: Task, data: TrainingData) -> int:
+def _hooks(task: Task, folder: RunFolder, sample: Any) -> Iterator[Hook]:
     config = task.config
-    epochs = (config.epochs or 1) / config.data.fraction
-    return config.steps or math.ceil(round(epochs * steps_per_epoch(len(data), config.batch_size), 6))
+    if sample is not None:
+        measure = functools.partial(task.validation_losses, sample=sample)
+        yield Validation(measure, config.eval.every, config.eval.patience, task.row_digests(sample))
+    yield Metrics(folder.path, config.log_every)
+    yield AdapterStats(folder.layers)
+    if config.profile:
+        yield Profile(folder.tensorboard)
+    yield checkpoints.Checkpoints(folder.checkpoints, config.checkpoint_every)
 
 
-def _results_if_finished(folder: RunFolder, done: int) -> dict[str, Any] | None:
-    """A run may lose all its checkpoints, to save space. If it has lost only the last, that one is made again."""
-    results = folder.final_results()
-    return results if results and done in (0, results["settings"]["step"]) else None
+class _Start:
+    """A hook that acts only at step 0, so that a resumed run does not need its `--init-from`."""
+
+    def __init__(self, layout: Layout, held_out: Any) -> None:
+        self.layout, self.held_out = layout, held_out
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        task = self.layout.task
+        if not progress.step and task.config.init_from:
+            progress.adapter = warm_start.warm_started(progress.adapter, task)
+        if not progress.step and task.config.eval.before and self.held_out is not None:
+            log.info(f"Before training: {task.evaluate(progress.params, self.held_out, UNSAVED).summary}")
+        yield
+
+    def __call__(self, progress: Progress) -> None:
+        pass
 
 
-def _begin(layout: Layout, data: TrainingData, folder: RunFolder) -> tuple[Loop, int, dict[str, Any] | None]:
-    """Checks this run against the folder's and records it. Returns it, the steps taken, and its results if finished."""
-    task, micro = layout.task, layout.micro_batch(data)
-    require_fit(micro, layout.memory, layout.capacity)
-    record = {
-        "config": dataclasses.asdict(task.config),
-        "steps": total_steps(task, data),
-        "parameters": layout.parameter_counts,
-        "facts": task.metadata,
-        "model": model_identity(task),
-        "data": {"examples": len(data), "contents": data.fingerprint()},
-    }
-    stored, done = folder.stored_record(), checkpoints.latest_step(folder.checkpoints)
-    results = _results_if_finished(folder, done)
-    if stored and (done or results):
-        changed = "\n".join(differences(stored, record))
-        require(not changed, f"{folder.path} holds a different run:\n{changed}\nChoose another --workdir.")
-        # Dropout's masks follow the micro-batches, so these are kept unless the devices or the overrides changed.
-        same_overrides = Config.from_dict(stored["config"]).compute == task.config.compute
-        if same_overrides and stored["micro_batch"]["shards"] == micro.shards:
-            micro = MicroBatch(**stored["micro_batch"])
-    loop = Loop(task, data, micro, folder, total_steps(task, data))
-    if cluster.is_leader() and done < loop.steps and not results:
-        folder.write_record(record | {"micro_batch": dataclasses.asdict(micro)})
-    return loop, done, results
+def _is_finished(
+    folder: RunFolder, layout: Layout, steps: int, results: dict[str, Any] | None, needs_results: bool
+) -> bool:
+    """A run may lose all its checkpoints, to save space. If its last one is lost or damaged, that is made again."""
+    if needs_results and not results:
+        return False
+    latest = cluster.from_leader(checkpoints.latest_step(folder.checkpoints))
+    if not latest:
+        return True
+    try:
+        stopped_early = checkpoints.read_notes(folder.checkpoints, latest).get("stopped_early")
+        if latest < steps and not stopped_early:
+            return False
+        checkpoints.load_adapter(folder.checkpoints, latest, layout.placed(layout.state.adapter))
+    except checkpoints.DamagedError:
+        return False
+    return True

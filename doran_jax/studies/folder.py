@@ -5,7 +5,7 @@ import statistics
 from typing import Any, NamedTuple
 
 from doran_jax.errors import require
-from doran_jax.files import read_versioned, write_json, write_text
+from doran_jax.files import absolute_path, read_versioned, write_json, write_text
 from doran_jax.runs.folder import RunFolder
 from doran_jax.studies.grid import Candidate, Cell, Sweep
 
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 class SweepFolder:
     def __init__(self, path: str) -> None:
-        self.path = RunFolder(path).path
+        self.path = absolute_path(path)
         self.record = self.path / "sweep.json"
         self.outcomes: dict[str, Outcome] = {}
 

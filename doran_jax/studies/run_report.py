@@ -9,9 +9,10 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
 from doran_jax.runs.folder import RunFolder
-from doran_jax.runs.metrics import read_journal
 from doran_jax.studies.page import Page
+from doran_jax.training.metrics import read_journal
 
+VALIDATED = {"eval_loss": "Validation", "eval_response_loss": "Validation, responses alone"}
 PLOTTED = {"tau": "Tau", "least_norm": "Least column norm", "mean_gain": "Mean gain, m / (n + tau)"}
 
 
@@ -33,6 +34,14 @@ def describe_run(page: Page, folder: RunFolder, record: dict[str, Any]) -> None:
             for axes, name in zip(panels, ("loss", "gradient_norm"), strict=True):
                 _curve(axes, np.array([row["step"] for row in steps]), np.array([row[name] for row in steps]))
                 axes.set(xlabel="Step", title=name.replace("_", " ").capitalize())
+            for name, label in VALIDATED.items():
+                if curve := [(row["step"], row[name]) for row in steps if name in row]:
+                    panels[0].plot(*zip(*curve, strict=True), "o-", label=label)
+                    panels[0].legend()
+    if validated := [row for row in steps if "eval_loss" in row]:
+        names = [name for name in validated[-1] if name.startswith("eval_")]
+        rows = [[row["step"], *(f"{row.get(name, np.nan):.4f}" for name in names)] for row in validated]
+        page.table("validation", ["Step", *names], rows)
     if moments := read_journal(folder.layers):
         page.heading("Layers")
         _layers(page, moments)

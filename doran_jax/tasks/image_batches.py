@@ -10,12 +10,13 @@ from jaxtyping import Array, Float
 from tqdm import tqdm
 
 from doran_jax.data.images.loader import ImageLoader
+from doran_jax.data.order import Batch
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.vit import ViT
 from doran_jax.ops import backend
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
-from doran_jax.tasks.task import Batch, TrainingData
+from doran_jax.tasks.task import MicroRows, RowShape, TrainingData, is_local
 from doran_jax.trees import Tree, split_rows
 
 BATCHES_SAVED_AT_ONCE = 64
@@ -32,12 +33,19 @@ class ImageRows(NamedTuple):
     """Zero in the rows that fill a short batch."""
 
     @classmethod
-    def of(cls, loader: ImageLoader, positions: Any, multiple: int, seed: Sequence[int] | None = None) -> "ImageRows":
-        settings, count = loader.preprocessing, len(positions)
+    def of(cls, loader: ImageLoader, positions: np.ndarray, seed: Sequence[int] | None = None) -> "ImageRows":
+        """A position of -1 gives a blank row."""
+        settings, used = loader.preprocessing, positions >= 0
         per_channel = (np.array([[settings.rescale] * 3, np.negative(settings.mean)]) / settings.std).astype(np.float32)
-        scale, shift = np.broadcast_to(per_channel[:, None, None, None], (2, count, 1, 1, 3))
-        fields = loader.pixels(positions, seed), scale, shift, loader.labels[positions], np.ones(count, np.float32)
-        return cls(*(np.pad(field, [(0, -count % multiple)] + [(0, 0)] * (field.ndim - 1)) for field in fields))
+        scale, shift = np.tile(per_channel[:, None, None, None], (1, len(positions), 1, 1, 1))
+        pixels = np.zeros((len(positions), settings.size, settings.size, 3), np.uint8)
+        if used.any():
+            pixels[used] = loader.pixels(positions[used], seed)
+        return cls(pixels, scale, shift, loader.labels[positions], used.astype(np.float32))
+
+
+def _padded(positions: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(positions, (0, -len(positions) % multiple), constant_values=-1)
 
 
 def class_log_probs(model: ViT, params: Tree, rows: ImageRows) -> Float[Array, "rows classes"]:
@@ -50,7 +58,7 @@ def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int, resumable:
     at_once = shards * min(max(backend.current().scoring_tokens // tokens, 1), -(-len(loader) // shards))
 
     def score_images(positions: np.ndarray) -> np.ndarray:
-        batches = (ImageRows.of(loader, part, at_once) for part in split_rows(positions, at_once))
+        batches = (ImageRows.of(loader, part) for part in split_rows(_padded(positions, at_once), at_once))
         return np.concatenate(list(score_batches(class_log_probs, model, params, batches)))[: len(positions)]
 
     chunks = tqdm(
@@ -72,10 +80,19 @@ class ImageBatches(TrainingData):
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
         return {self.tokens: [len(batch) for batch in batches]}
 
-    def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
-        made = ImageRows.of(self.loader, indices, rows, (self.seed % 2**32, step))
-        return Batch(made, len(indices), {"examples": len(indices)})
+    def batch(self, indices: np.ndarray, step: int, shapes: Sequence[RowShape], local_shards: np.ndarray) -> Batch:
+        (shape,) = shapes
+        positions = _padded(indices, shape.multiple)
+        positions[~is_local(len(positions), shape, local_shards)] = -1
+        rows = ImageRows.of(self.loader, positions, (self.seed % 2**32, step))
+        return Batch([MicroRows(part, 0) for part in split_rows(rows, shape.rows)], {"examples": len(indices)})
 
-    def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
+    def blank_rows(self, shape: RowShape) -> ImageRows:
+        return ImageRows.of(self.loader, np.full(shape.rows, -1))
+
+    def first_example(self) -> str:
+        return f"{self.loader.name(0)} ⟦{self.loader.images.labels[self.loader.chosen[0]]}⟧"
+
+    def preview(self, batches: Sequence[np.ndarray], shapes: Sequence[RowShape]) -> dict[str, Any]:
         counts = np.bincount(self.loader.labels, minlength=len(self.loader.images.classes))
         return {"examples": len(self), "classes": len(counts), "smallest_class": int(counts.min())}

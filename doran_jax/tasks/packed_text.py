@@ -1,6 +1,8 @@
 """Text as packed rows: batches for training, and log-probabilities for scoring."""
 
+import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,19 +13,23 @@ import numpy as np
 from jaxtyping import Array, Float
 from tqdm import tqdm
 
+from doran_jax.data.order import Batch
 from doran_jax.data.text.corpus import Corpus
 from doran_jax.data.text.encoding import Example
-from doran_jax.data.text.packing import Rows, group_into_rows, lexicographic_order, pack
+from doran_jax.data.text.packing import Rows, group_into_rows, lay_out_rows, lexicographic_order, pack
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.llama import Context, Llama
 from doran_jax.ops import backend
 from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
-from doran_jax.tasks.task import Batch, TrainingData
+from doran_jax.tasks.task import MicroRows, RowShape, TrainingData, is_local
 from doran_jax.trees import Tree, split_rows
 
 LENGTH_MULTIPLE = 32
+FREE_LENGTH = 512
+"""Up to this length a row costs little more for each token, so only rare outliers get rows of their own."""
+SHORTEST_SPLIT = 128
 SCORING_LENGTH = 512
 SCORED_AT_ONCE = 2048
 """Bounds the packer's work, which is quadratic in the examples that it is given."""
@@ -71,9 +77,12 @@ def _round_up(length: int) -> int:
     return -(-length // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
 
 
+@dataclasses.dataclass(frozen=True)
 class PackedText(TrainingData):
-    def __init__(self, corpus: Corpus, tokenizer: Any) -> None:
-        self.corpus, self.tokenizer = corpus, tokenizer
+    corpus: Corpus
+    tokenizer: Any
+    sizes: tuple[int, int] | None = None
+    """For one class of lengths: its examples are longer than the first, and at most the second."""
 
     def __len__(self) -> int:
         return len(self.corpus)
@@ -81,31 +90,78 @@ class PackedText(TrainingData):
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
 
+    def length_classes(self) -> list["PackedText"]:
+        """Halves the longest length for as long as that spares much of the data a long row."""
+        sizes = np.diff(self.corpus.offsets)
+        bounds = [int(sizes.max())]
+        while bounds[0] > SHORTEST_SPLIT:
+            shorter = sizes[sizes <= bounds[0] // 2]
+            if bounds[0] > FREE_LENGTH:
+                worth_compiling = shorter.sum() > sizes.sum() / 4
+            else:
+                worth_compiling = len(shorter) > 0.99 * (sizes <= bounds[0]).sum()
+            if not worth_compiling:
+                break
+            bounds.insert(0, int(shorter.max()))
+        return [dataclasses.replace(self, sizes=pair) for pair in itertools.pairwise([0, *bounds])]
+
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
-        shortest = _round_up(self.corpus.longest)
-        lengths = [shortest, *(length for length in range(64, 769, 64) if length > shortest)]
-        return {length: [len(group_into_rows(self._take(batch), length)) for batch in batches] for length in lengths}
+        low, high = self.sizes or (0, self.corpus.longest)
+        members = [[e for e in self._take(batch) if low < len(e.tokens) <= high] for batch in batches]
+        roomier = [] if low else [length for length in range(64, 769, 64) if length > _round_up(high)]
+        return {
+            length: [len(group_into_rows(examples, length)) if examples else 1 for examples in members]
+            for length in [_round_up(high), *roomier]
+        }
 
-    def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
+    def batch(self, indices: np.ndarray, step: int, shapes: Sequence[RowShape], local_shards: np.ndarray) -> Batch:
         examples = self._take(indices)
-        packed = pack(examples, length, rows).rows
-        counts = {"examples": len(examples), "tokens": sum(len(example.tokens) for example in examples)}
-        return Batch(packed, float(packed.weights.sum()), counts | {"computed_tokens": packed.tokens.size})
+        counts = {"examples": len(examples), "tokens": sum(len(e.tokens) for e in examples), "computed_tokens": 0}
+        micro_batches = []
+        for index, groups in _rows_by_shape(examples, shapes):
+            shape = shapes[index]
+            mine = is_local(len(groups), shape, local_shards)
+            rows = lay_out_rows(
+                [group if local else [] for group, local in zip(groups, mine, strict=True)], shape.length
+            )
+            micro_batches += [MicroRows(part, index) for part in split_rows(rows, shape.rows)]
+            counts["computed_tokens"] += rows.tokens.size
+        return Batch(micro_batches, counts)
 
-    def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
-        made = [self.batch(indices, 1, rows, length) for indices in batches]
-        tokens, supervised, _ = self.corpus[0]
-        edges = np.flatnonzero(np.diff(supervised)) + 1
-        spans = [self.tokenizer.decode(span) for span in np.split(tokens, edges)]
+    def blank_rows(self, shape: RowShape) -> Rows:
+        return lay_out_rows([[]] * shape.rows, shape.length)
+
+    def preview(self, batches: Sequence[np.ndarray], shapes: Sequence[RowShape]) -> dict[str, Any]:
+        counts = [self.batch(indices, 1, shapes, np.zeros(1, bool)).counts for indices in batches]
         return {
             "examples": len(self),
             "tokens": len(self.corpus.tokens),
             "supervised_tokens": int(self.corpus.supervised.sum()),
             "longest_example": self.corpus.longest,
             "overlong_rows": self.corpus.overlong,
-            "packing_efficiency": sum(b.counts["tokens"] for b in made) / sum(b.rows.tokens.size for b in made),
-            "example": "".join(f"⟦{span}⟧" if index % 2 else span for index, span in enumerate(spans)),
+            "packing_efficiency": sum(c["tokens"] for c in counts) / sum(c["computed_tokens"] for c in counts),
+            "example": self.first_example(),
         }
+
+    def first_example(self) -> str:
+        example = self.corpus[0]
+        edges = np.flatnonzero(np.diff(example.supervised)) + 1
+        spans = [self.tokenizer.decode(span) for span in np.split(example.tokens, edges)]
+        return "".join(f"⟦{span}⟧" if index % 2 else span for index, span in enumerate(spans))
 
     def _take(self, indices: np.ndarray) -> list[Example]:
         return [self.corpus[index] for index in indices]
+
+
+def _rows_by_shape(examples: list[Example], shapes: Sequence[RowShape]) -> Iterator[tuple[int, list[list[Example]]]]:
+    """Each shape's index and its rows. Long rows are used only if an example needs one, and short ones fill them up."""
+    for index in reversed(range(len(shapes))):
+        shape = shapes[index]
+        fits_shorter = max((shorter.length for shorter in shapes[:index]), default=0)
+        if all(len(example.tokens) <= fits_shorter for example in examples):
+            continue
+        groups = [[examples[member] for member in group] for group in group_into_rows(examples, shape.length)]
+        last = max(row for row, group in enumerate(groups) if any(len(e.tokens) > fits_shorter for e in group))
+        count = (last // shape.multiple + 1) * shape.multiple
+        yield index, (groups + [[]] * count)[:count]
+        examples = list(itertools.chain(*groups[count:]))

@@ -2,32 +2,57 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax import struct
 from jaxtyping import Array
 
 from doran_jax.config import Config
+from doran_jax.data.order import Batch
 from doran_jax.errors import DivergedError
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.models.settings import Compute
 from doran_jax.tasks.resumable import Resumable
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, split_rows
 
 
-class Batch(NamedTuple):
-    """One optimizer step's data."""
+class RowShape(NamedTuple):
+    """Of a micro-batch, over all devices."""
 
+    length: int
+    rows: int
+    multiple: int
+    """What a step's rows are rounded up to: `rows`, or half of that."""
+
+
+@struct.dataclass
+class MicroRows:
     rows: Tree
-    """Arrays with the rows on axis 0, padded to fill the micro-batches."""
-    weight: float
-    """What the summed loss is divided by: supervised tokens, or images."""
-    counts: dict[str, int]
-    """For metrics.jsonl."""
+    """Arrays with rows on axis 0, among them the `weights` that the loss is a mean over."""
+    shape_index: int = struct.field(pytree_node=False)
+
+
+@dataclass(frozen=True)
+class TrainingLoss:
+    """A task's loss as `fit` takes it. Equal ones share their compiled programs."""
+
+    summed: Callable[[Any, Tree, Tree], Array]
+    models: tuple[Any, ...]
+    """For each shape of rows, since long ones may need rematerialisation."""
+
+    def __call__(self, params: Tree, micro: MicroRows, key: Array) -> tuple[Array, dict[str, Array]]:
+        return self.summed(self.models[micro.shape_index], params, micro.rows), {"weight": micro.rows.weights.sum()}
+
+
+def is_local(rows: int, shape: RowShape, local_shards: np.ndarray) -> np.ndarray:
+    """Which of a step's rows go to this host. `local_shards` says that of each equal part of a micro-batch."""
+    parts = split_rows(np.arange(rows), shape.rows)
+    return np.concatenate([local_shards.repeat(len(part) // len(local_shards)) for part in parts])
 
 
 @dataclass(frozen=True)
@@ -52,13 +77,25 @@ class TrainingData(abc.ABC):
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
         """For each row length worth considering, the rows that each of these batches would take."""
 
-    @abc.abstractmethod
-    def batch(self, indices: np.ndarray, step: int, rows: int, length: int) -> Batch:
-        """The examples at `indices`, in a multiple of `rows` rows."""
+    def length_classes(self) -> Sequence["TrainingData"]:
+        """Shortest first. Each counts the rows of only its own examples, and gets a micro-batch of its own shape."""
+        return [self]
 
     @abc.abstractmethod
-    def preview(self, batches: Sequence[np.ndarray], rows: int, length: int) -> dict[str, Any]:
+    def batch(self, indices: np.ndarray, step: int, shapes: Sequence[RowShape], local_shards: np.ndarray) -> Batch:
+        """The examples at `indices`, as `MicroRows`. The rows of other hosts are left empty."""
+
+    @abc.abstractmethod
+    def blank_rows(self, shape: RowShape) -> Tree:
+        """A micro-batch to compile for."""
+
+    @abc.abstractmethod
+    def preview(self, batches: Sequence[np.ndarray], shapes: Sequence[RowShape]) -> dict[str, Any]:
         """What `doran plan` shows."""
+
+    @abc.abstractmethod
+    def first_example(self) -> str:
+        """As the model is given it, with ⟦brackets⟧ around what the loss covers."""
 
 
 class Task(abc.ABC):
@@ -69,8 +106,8 @@ class Task(abc.ABC):
         """`metadata` are what `self.metadata` gave when a stored run was trained."""
         self.pretrained, self.config, self.stored_metadata = pretrained, config, metadata
 
-    def model(self, remat: bool = False) -> Any:
-        compute = Compute(self.config.dtype, remat, self.config.compute.attention)
+    def model(self, remat: bool = False, attention: str | None = None) -> Any:
+        compute = Compute(self.config.dtype, remat, attention or self.config.compute.attention or "portable")
         return self.pretrained.family.model(self.pretrained.arch, compute)
 
     @property

@@ -1,9 +1,11 @@
 """Starting JAX, on one host or many, and agreeing between hosts."""
 
 import contextlib
+import json
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -16,20 +18,25 @@ from doran_jax.files import cache_folder
 
 def start(config: ClusterConfig) -> None:
     """Call before any array exists. Only `config.detect` lets JAX look for a cluster."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    joins = bool(config.detect or config.coordinator)
+    # Only process 0 writes this cache. Where it alone then finds a program, the others wait for it to autotune.
+    if jax.config.values["jax_compilation_cache_dir"] is None and not (joins or jax.distributed.is_initialized()):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator.reuse_pages`.
-    if jax.distributed.is_initialized() or not (config.detect or config.coordinator):
+    if jax.distributed.is_initialized() or not joins:
         return
-    jax.config.update("jax_enable_preemption_service", False)  # `stop_requests` handles SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)  # `StopRequests` handles SIGTERM.
+    # The address that others dial need not be one of this host's, so it listens on all, unless they are all local.
+    is_local = str(config.coordinator).startswith(("127.0.0.1:", "localhost:", "[::1]:"))
     jax.distributed.initialize(
         config.coordinator,
         config.processes,
         config.process_id,
+        config.local_devices,
         cluster_detection_method=None if config.detect else "deactivate",
         heartbeat_timeout_seconds=config.timeout,
         shutdown_timeout_seconds=config.timeout,
-        coordinator_bind_address=config.coordinator,
+        coordinator_bind_address=config.coordinator if is_local else None,
     )
 
 
@@ -41,6 +48,15 @@ def is_leader() -> bool:
 def largest(value: int) -> int:
     """The largest of the hosts' values. Every host must call it."""
     return value if jax.process_count() == 1 else int(multihost_utils.process_allgather(np.int32(value)).max())
+
+
+def from_leader(value: Any) -> Any:
+    """The leader's JSON value, for a choice that hosts must not make apart. Every host must call it."""
+    if jax.process_count() == 1:
+        return value
+    text = json.dumps(value).encode()
+    padded = np.frombuffer(text.ljust(largest(len(text))), np.uint8)
+    return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(padded), np.uint8).tobytes())
 
 
 @contextlib.contextmanager
@@ -55,24 +71,34 @@ def together() -> Iterator[None]:
         raise UserError("Another host stopped with an error; see its log.")
 
 
-@contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
-    """Defers SIGTERM and Ctrl-C. Yields a function that gives the signal any host has had, or 0.
+class StopRequests:
+    """Defers SIGTERM and Ctrl-C, until all hosts agree to stop. A second Ctrl-C interrupts at once."""
 
-    A second Ctrl-C interrupts at once.
-    """
-    received = 0
+    received = agreed = 0
 
-    def note(number: int, _: object) -> None:
-        nonlocal received
-        if received == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        received = number
+    def __enter__(self) -> Self:
+        handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        self.previous = {number: signal.signal(number, self._note) for number in handled}
+        return self
 
-    handled = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in handled}
-    try:
-        yield lambda: largest(received)
-    finally:
-        for number, handler in previous.items():
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.previous.items():
             signal.signal(number, handler)
+
+    def poll(self) -> None:
+        """Queues the question on the devices of the current mesh, and does not wait for the answer."""
+        if jax.process_count() > 1:
+            mesh = jax.sharding.get_mesh()
+            by_device = jax.NamedSharding(mesh, jax.P(mesh.axis_names))
+            mine = np.full(1, self.received, np.int32)
+            self.answer = jax.make_array_from_callback((mesh.size,), by_device, lambda _: mine).max()
+
+    def read(self) -> int:
+        """The signal that any host had at the last poll, or 0."""
+        self.agreed = int(self.answer) if jax.process_count() > 1 else self.received
+        return self.agreed
+
+    def _note(self, number: int, _: object) -> None:
+        if self.received == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.received = number

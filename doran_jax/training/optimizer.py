@@ -1,28 +1,33 @@
 """AdamW on the adapter, and the learning-rate schedule."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import optax
 
-from doran_jax.adapters.masking import decay_mask, freeze
+from doran_jax.adapters.masking import decay_mask
 from doran_jax.config import OptimConfig
+from doran_jax.trees import Tree
 
 
-class Rates(NamedTuple):
-    """Arguments of the compiled step rather than constants in it, so that changing one compiles nothing."""
-
-    learning_rate: Any = 0.0
-    weight_decay: Any = 0.0
-    clip_norm: Any = math.inf
+def _init(adapter: Tree) -> optax.OptState:
+    return _chain(0.0, 0.0, math.inf).init(adapter)
 
 
-def adamw(rates: Rates) -> optax.GradientTransformation:
-    update = optax.adamw(rates.learning_rate, weight_decay=rates.weight_decay, mask=decay_mask)
-    return freeze(optax.chain(optax.clip_by_global_norm(rates.clip_norm), update))
+def _update(grads: Tree, state: Any, params: Tree = None, *, value: Any = None, **hyperparams: Any) -> Any:
+    return _chain(**hyperparams).update(grads, state, params)
 
 
-def rates_at(step: int, steps: int, config: OptimConfig) -> Rates:
+def _chain(learning_rate: Any, weight_decay: Any, clip_norm: Any) -> optax.GradientTransformation:
+    update = optax.adamw(learning_rate, weight_decay=weight_decay, mask=decay_mask)
+    return optax.chain(optax.clip_by_global_norm(clip_norm), update)
+
+
+ADAMW = optax.GradientTransformationExtraArgs(_init, _update)
+"""Its hyperparameters are arguments of the compiled step rather than constants in it, so a sweep compiles once."""
+
+
+def hyperparams_at(step: int, steps: int, config: OptimConfig) -> dict[str, float]:
     """For steps from 1. The rate would be zero just before the first step and just after the last; none is wasted."""
     warmup = config.warmup(steps)
     if step <= warmup:
@@ -31,6 +36,8 @@ def rates_at(step: int, steps: int, config: OptimConfig) -> Rates:
         progress = (step - 1 - warmup) / (steps - warmup)
         shapes = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2, "constant": 1.0}
         factor = shapes[config.schedule or "constant"]
-    return Rates(
-        (config.learning_rate or 0.0) * factor, float(config.weight_decay), float(config.clip_norm or math.inf)
-    )
+    return {
+        "learning_rate": (config.learning_rate or 0.0) * factor,
+        "weight_decay": config.weight_decay,
+        "clip_norm": config.clip_norm or math.inf,
+    }

@@ -1,7 +1,12 @@
-"""The train step."""
+"""The train step, as three programs: emit the factors, add one micro-batch's gradient to theirs, and update.
+
+Hypernetworks and norms then run outside the loop over micro-batches, each of which may have its own shape.
+"""
 
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +15,15 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from doran_jax.adapters.transform import emit, overlay
+from doran_jax.adapters import transform
+from doran_jax.adapters.masking import freeze
 from doran_jax.config import AdapterConfig
-from doran_jax.mesh import put_rows, shard_rows
-from doran_jax.ops import backend
-from doran_jax.tasks.task import Batch
-from doran_jax.training.optimizer import Rates, adamw
-from doran_jax.training.sharding import constrain
-from doran_jax.trees import Tree, by_path
+from doran_jax.mesh import put_rows
+from doran_jax.ops import allocator, backend
+from doran_jax.trees import Tree, count_rows
+
+Loss = Callable[[Tree, Tree, Array], tuple[Array, Mapping[str, Array]]]
+"""From parameters, one micro-batch and a random key, to the loss and any metrics, each summed over the micro-batch."""
 
 
 class State(NamedTuple):
@@ -25,74 +31,157 @@ class State(NamedTuple):
     optimizer: optax.OptState
 
 
-class Recipe(NamedTuple):
-    """All that the compiled step depends on, apart from shapes."""
+class Totals(NamedTuple):
+    """Sums over micro-batches."""
 
-    model: Any
-    loss: Callable[[Any, Tree, Tree], Array]
-    adapter: AdapterConfig
-
-
-class MicroBatches(NamedTuple):
-    """Room for the most micro-batches that a step could need, so that every step has one shape."""
-
-    rows: Tree
-    count: Any
-    weight: Any
-    halves: Any
-    """1 if a half-filled micro-batch follows the `count` full ones, and otherwise 0. None compiles no code for one."""
-
-    @classmethod
-    def of(cls, batch: Batch, rows: int, batch_size: int, halves: bool = False) -> "MicroBatches":
-        room = -(-batch_size // rows)
-
-        def stack(array: np.ndarray) -> np.ndarray:
-            unused = [(0, room * rows - len(array))] + [(0, 0)] * (array.ndim - 1)
-            return np.pad(array, unused).reshape(room, rows, *array.shape[1:])
-
-        count, left = divmod(len(jax.tree.leaves(batch.rows)[0]), rows)
-        assert left in (0, halves * rows / 2)
-        weight = np.float32(max(batch.weight, 1))
-        return cls(jax.tree.map(stack, batch.rows), np.int32(count), weight, np.int32(left > 0) if halves else None)
-
-    def on_devices(self) -> "MicroBatches":
-        """Waits for the copy. A step with an input still in flight runs in another thread; see `reuse_pages`."""
-        return self._replace(rows=jax.block_until_ready(put_rows(self.rows, row_axis=1)))
+    grads: dict[str, Any]
+    """Of what the adapter emits, by path."""
+    metrics: dict[str, Array]
 
 
-def loss_and_gradient(recipe: Recipe, base: Tree, adapter: Tree, batch: MicroBatches, key: Array) -> tuple[Array, Tree]:
-    """The mean loss of a whole batch. Hypernetworks and norms run once, outside the loop over micro-batches."""
-    changes, pull_back = jax.vjp(lambda adapter: constrain(emit(by_path(base), adapter, recipe.adapter)), adapter)
-
-    def micro_loss(changes: Tree, index: Array, parts: int) -> Array:
-        rows = jax.tree.map(lambda stacked: shard_rows(stacked[index, : stacked.shape[1] // parts]), batch.rows)
-        return recipe.loss(recipe.model, overlay(base, changes, jax.random.fold_in(key, index)), rows) / batch.weight
-
-    def accumulate(index: Array, total: Tree, parts: int = 1) -> Tree:
-        return jax.tree.map(jnp.add, total, jax.value_and_grad(micro_loss)(changes, index, parts))
-
-    total = (jnp.zeros((), jnp.float32), jax.tree.map(jnp.zeros_like, changes))
-    total = jax.lax.fori_loop(0, batch.count, accumulate, total)
-    if batch.halves is not None:
-        total = jax.lax.fori_loop(
-            batch.count, batch.count + batch.halves, functools.partial(accumulate, parts=2), total
-        )
-    loss, gradient = total
-    return loss, pull_back(gradient)[0]
+def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The changes that the adapter makes, and zeros for their gradients."""
+    changes = transform.emit(weights, adapter, config)
+    return changes, jax.tree.map(jnp.zeros_like, changes)
 
 
-def train_step(
-    recipe: Recipe, base: Tree, state: State, batch: MicroBatches, rates: Rates, seed_and_step: Array
-) -> tuple[State, dict[str, Array]]:
-    key = jax.random.fold_in(jax.random.key(seed_and_step[0]), seed_and_step[1])
-    loss, gradient = loss_and_gradient(recipe, base, state.adapter, batch, key)
-    updates, optimizer = adamw(rates).update(gradient, state.optimizer, state.adapter)
-    state = constrain(State(optax.apply_updates(state.adapter, updates), optimizer))
-    return state, {"loss": loss, "gradient_norm": optax.tree.norm(gradient)}
+def micro_step(loss: Loss, base: Tree, changes: Tree, grads: Tree, rows: Tree, counters: Array) -> Totals:
+    """`counters` are the seed, the step and the micro-batch's index."""
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(counters[0]), counters[1]), counters[2])
+    # An NNX model carries its own keys, which would otherwise draw the same masks at each call.
+    base = jax.tree.map(lambda leaf: _rekeyed(leaf, counters) if _is_key(leaf) else leaf, base)
+
+    def summed_loss(changes: Tree) -> Any:
+        return loss(transform.overlay(base, changes, key), rows, jax.random.fold_in(key, 1))
+
+    (total, metrics), new_grads = jax.value_and_grad(summed_loss, has_aux=True)(changes)
+    metrics = {"weight": count_rows(rows), **metrics, "loss": total}
+    return Totals(jax.tree.map(jnp.add, grads, new_grads), {n: jnp.asarray(v, total.dtype) for n, v in metrics.items()})
 
 
-@functools.cache
-def compiled_step() -> Any:
-    return jax.jit(
-        train_step, static_argnums=0, donate_argnames="state", compiler_options=backend.current().compiler_options
+def adapter_grads(config: AdapterConfig, weights: Tree, adapter: Tree, grads: Tree, weight: Array) -> Tree:
+    """Pulls the summed gradients of the changes back to the adapter, as those of the mean loss."""
+    _, pull_back = jax.vjp(lambda adapter: transform.emit(weights, adapter, config), adapter)
+    return pull_back(jax.tree.map(lambda grad: grad / _nonzero(weight), grads))[0]
+
+
+def update_step(
+    config: AdapterConfig,
+    optimizer: optax.GradientTransformation,
+    weights: Tree,
+    state: State,
+    grads: Tree,
+    sums: tuple[Array, Array],
+    hyperparams: Mapping[str, Any],
+) -> tuple[State, Array]:
+    """`sums` are the loss and its weight. Also returns the gradient's norm."""
+    loss, weight = sums
+    grads = adapter_grads(config, weights, state.adapter, grads, weight)
+    updates, optimizer_state = freeze(optimizer).update(
+        grads, state.optimizer, state.adapter, value=loss / _nonzero(weight), **hyperparams
     )
+    return State(optax.apply_updates(state.adapter, updates), optimizer_state), optax.tree.norm(grads)
+
+
+def trace_micro_step(loss: Loss, base: Tree, changes: Tree, rows: Tree) -> jax.stages.Traced:
+    """The program that decides a step's time and memory. Its arguments may be shapes with shardings."""
+    jitted = _jit(micro_step, 1, 3, Totals(shardings_of(changes), None))  # type: ignore[arg-type]
+    return jitted.trace(loss, base, changes, changes, rows, np.zeros(3, np.uint32))
+
+
+def shardings_of(tree: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+class Step:
+    """Compiles each program when it is first needed, and the three of the first step side by side."""
+
+    def __init__(self, loss: Loss, base: Tree, config: AdapterConfig, optimizer: Any, state: State) -> None:
+        self.loss, self.base, self.config, self.optimizer = loss, base, config, optimizer
+        self.weights = transform.weights_for_emit(base, state.adapter)
+        self.programs: dict[Any, Future[jax.stages.Compiled]] = {}
+        self.compile_seconds = 0.0
+
+    def compile(self, state: State, rows: Tree, hyperparams: Mapping[str, Any]) -> None:
+        start = time.perf_counter()
+        mesh = jax.sharding.get_mesh()
+        everywhere = jax.NamedSharding(mesh, jax.P())
+        emitting, whole = transform.split_whole(state.adapter)
+        with ThreadPoolExecutor(3) as pool:
+            emit = _jit(emit_step, 1, (), everywhere).lower(self.config, self.weights, emitting)
+            self.programs["emit"] = pool.submit(emit.compile)
+            changes = jax.tree.map(lambda x: _shaped(x, everywhere), emit.out_info[0]) | whole
+            self.programs[_signature(rows)] = pool.submit(
+                trace_micro_step(self.loss, self.base, changes, put_rows(rows)).lower().compile
+            )
+            jitted = _jit(update_step, 2, 3, (shardings_of(state), everywhere))
+            sums = (_shaped(jnp.zeros(()), everywhere),) * 2
+            update = jitted.lower(self.config, self.optimizer, self.weights, state, changes, sums, hyperparams)
+            self.programs["update"] = pool.submit(update.compile)
+        allocator.release_pages()
+        self.compile_seconds += time.perf_counter() - start
+
+    def accumulate(self, adapter: Tree, micro_batches: Iterable[Tree], seed: int, step: int) -> Totals:
+        emitting, whole = transform.split_whole(adapter)
+        changes, grads = self.programs["emit"].result()(self.weights, emitting)
+        changes, grads = changes | whole, grads | jax.tree.map(jnp.zeros_like, whole)
+        sums = []
+        for index, rows in enumerate(micro_batches):
+            placed = put_rows(rows)
+            if not backend.current().runs_ahead:
+                jax.block_until_ready(placed)  # See `allocator.reuse_pages`.
+            counters = np.array([seed % 2**32, step, index], np.uint32)
+            grads, metrics = self._micro_program(changes, placed)(self.base, changes, grads, placed, counters)
+            sums.append(metrics)
+        return Totals(grads, jax.tree.map(lambda *values: functools.reduce(jnp.add, values), *sums))
+
+    def update(self, state: State, totals: Totals, hyperparams: Mapping[str, Any]) -> tuple[State, dict[str, Array]]:
+        """The new state, for which the old one's memory is used, and the step's mean metrics."""
+        metrics = dict(totals.metrics)
+        weight = metrics.pop("weight")
+        sums = metrics["loss"].astype(float), weight.astype(float)
+        state, norm = self.programs["update"].result()(self.weights, state, totals.grads, sums, hyperparams)
+        return state, {name: total / _nonzero(weight) for name, total in metrics.items()} | {"gradient_norm": norm}
+
+    def _micro_program(self, changes: Tree, rows: Tree) -> jax.stages.Compiled:
+        if (signature := _signature(rows)) not in self.programs:
+            start = time.perf_counter()
+            with ThreadPoolExecutor(1) as pool:
+                self.programs[signature] = pool.submit(
+                    trace_micro_step(self.loss, self.base, changes, rows).lower().compile
+                )
+            allocator.release_pages()
+            self.compile_seconds += time.perf_counter() - start
+        return self.programs[signature].result()
+
+
+def _jit(function: Callable[..., Any], static: int, donated: Any, out_shardings: Tree) -> Any:
+    options = backend.current().compiler_options
+    return jax.jit(
+        function,
+        static_argnums=range(static),
+        donate_argnums=donated,
+        out_shardings=out_shardings,
+        compiler_options=options,
+    )
+
+
+def _signature(rows: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(rows)
+    return structure, tuple(map(np.shape, leaves))
+
+
+def _shaped(like: Any, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
+
+
+def _nonzero(weight: Array) -> Array:
+    return jnp.where(weight > 0, weight, 1)
+
+
+def _is_key(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _rekeyed(key: Array, counters: Array) -> Array:
+    return functools.reduce(jax.random.fold_in, counters, key)

@@ -49,6 +49,13 @@ def lay_out(examples: Sequence[Example], groups: list[list[int]], length: int) -
     return Packed(rows, [entries[index] for index in range(len(examples))]), ends
 
 
+def lay_out_rows(groups: list[list[Example]], length: int) -> Rows:
+    """`lay_out` for groups of the examples themselves."""
+    starts = itertools.accumulate(map(len, groups), initial=0)
+    indices = [list(range(start, stop)) for start, stop in itertools.pairwise(starts)]
+    return lay_out(list(itertools.chain(*groups)), indices, length)[0].rows
+
+
 def group_into_rows(examples: Sequence[Example], length: int) -> list[list[int]]:
     """Each row's examples, in lexicographic order.
 
