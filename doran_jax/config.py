@@ -4,12 +4,14 @@ This module imports no array library, so that `--help` is instant.
 """
 
 import dataclasses
+import io
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from doran_jax.errors import require
+from doran_jax.errors import UserError, require
 from doran_jax.section import NonNegative, Positive, Section
 
 Method = Literal["lora", "dora", "tau_dora", "doran", "vera", "prefix", "parallel", "full"]
@@ -17,6 +19,10 @@ DType = Literal["bfloat16", "float32"]
 Template = Literal["alpaca", "plain", "chat"]
 Protocol = Literal["likelihood", "published"]
 
+COLUMNS = (
+    *("instruction", "input", "output", "answer", "prompt", "completion", "text", "label", "image"),
+    *("messages", "system", "history", "tools", "desirable"),
+)
 INCIDENTAL = ("workdir", "log_every", "checkpoint_every", "profile", "mesh", "compute", "cluster")
 """The settings that say where and how a run is carried out, and not what it is."""
 
@@ -90,21 +96,27 @@ class DataConfig(Section):
     prefix = "data."
 
     train: str | None = None
-    """A file or folder; builtin:bookings or builtin:commonsense; or tfds:NAME, vtab:TASK or fgvc:SET."""
+    """A file, folder or glob; hf:NAME; builtin:bookings or builtin:commonsense; tfds:NAME, vtab:TASK or fgvc:SET."""
     eval: str | None = "auto"
-    """Held-out data. auto takes the test split that comes with data.train, if there is one."""
+    """Held-out data. auto takes the test split that comes with data.train, or else its validation split."""
     max_length: int = 2048
-    """Tokens in one example. A longer prompt is shortened; a response never is."""
+    """Tokens in one example. A longer conversation is split and a longer prompt shortened; a response never is."""
     template: Template | None = None
-    """How a prompt is laid out. Default: alpaca for instructions, chat for messages, otherwise plain."""
+    """How a prompt is laid out. Default: the model's chat template; without one, alpaca for instructions and labels."""
     train_on_prompt: bool = False
     """Put the loss on the prompt as well as on the response."""
     columns: tuple[str, ...] = ()
-    """Your names for the columns, such as prompt=Question completion=Answer."""
+    """Your names for the columns, such as prompt=Question completion=Answer. NAME= leaves a column out."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8, such as cp1252 or utf-16."""
+    skip_bad_rows: bool = False
+    """Leave out and count the rows and images that cannot be used, rather than stop."""
     fraction: Positive[float] = 1.0
     """Train on this share of each class, for epochs / fraction epochs."""
     validate: bool = False
     """For tuning: evaluate on data.train's validation split, or else on a tenth set aside, and never on data.eval."""
+    spare_test: bool = False
+    """With validate, set a tenth aside if the validation split is what data.eval would take. A sweep does this."""
     image_size: Positive[int] | None = None
     """Pixels along each side. Default: the checkpoint's."""
     augment: bool = False
@@ -112,11 +124,26 @@ class DataConfig(Section):
 
     def check(self) -> None:
         require(self.fraction <= 1, f"--data.fraction must be at most 1, not {self.fraction}.")
-        names = ("instruction", "input", "output", "answer", "prompt", "completion", "messages", "text")
         for pair in self.columns:
-            ours, _, theirs = pair.partition("=")
-            require(ours in names and theirs, f"--data.columns takes NAME=YOURS with NAME in {names}, not {pair!r}.")
+            ours, equals, _ = pair.partition("=")
+            require(
+                ours in COLUMNS and equals, f"--data.columns takes NAME=YOURS with NAME in {COLUMNS}, not {pair!r}."
+            )
+        require(len(self.column_names) == len(self.columns), "--data.columns gives a name twice.")
+        try:
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except LookupError:
+            raise UserError(f"--data.encoding {self.encoding} is unknown. Try cp1252, latin-1 or utf-16.") from None
         require(self.max_length >= 4, f"--data.max-length must be at least 4, not {self.max_length}.")
+
+    @property
+    def column_names(self) -> dict[str, str]:
+        """The user's name for each of ours."""
+        return dict(pair.split("=", 1) for pair in self.columns)
+
+    @property
+    def spares_test(self) -> bool:
+        return self.spare_test and self.eval == "auto"
 
 
 @dataclass(frozen=True)
@@ -150,7 +177,13 @@ class EvalConfig(Section):
     limit: Positive[int] | None = None
     """Score a seeded sample of this many rows of each task."""
     exact_match: bool | None = None
-    """Decode an answer to each free-form row. Default: where the answers are short enough to match exactly."""
+    """Decode an answer to each free-form row. Default: where answers are short, or mark a final answer."""
+    answer_pattern: str | None = None
+    """A regular expression whose last match is the final answer. Default: GSM8K's ####, where all answers have it."""
+    every_turn: bool = False
+    """Decode and score each reply of a conversation, not only the last."""
+    max_new_tokens: Positive[int] | None = None
+    """Of a decoded answer. Default: twice its reference's length, and at least 256 before a final answer."""
     batch_size: Positive[int] = 32
     """The most prompts decoded at once. Fewer are taken where memory requires it."""
     before: bool = False
@@ -162,6 +195,10 @@ class EvalConfig(Section):
 
     def check(self) -> None:
         require(self.protocols, "--eval.protocols is empty.")
+        try:
+            re.compile(self.answer_pattern or "")
+        except re.error as error:
+            raise UserError(f"--eval.answer-pattern is not a regular expression: {error}.") from None
 
 
 @dataclass(frozen=True)

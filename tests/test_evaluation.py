@@ -6,14 +6,19 @@ import threading
 
 import numpy as np
 import pytest
+import sacrebleu
 import tiny
 import torch
+from test_conversations import TOOL_SPELLINGS, TOOL_TEMPLATE
 
 from doran_jax import UserError
+from doran_jax.config import Config, DataConfig, EvalConfig
 from doran_jax.data.text import commonsense
 from doran_jax.data.text.choices import first_choice
 from doran_jax.data.text.templates import ALPACA
+from doran_jax.runs.loading import open_model
 from doran_jax.tasks import scoreboard
+from doran_jax.tasks.generation import Generator
 
 
 def log_likelihood(model, prompt, response):
@@ -24,7 +29,8 @@ def log_likelihood(model, prompt, response):
 
 
 def test_held_out_loss_is_the_mean_over_response_tokens(llama, sums, tmp_path):
-    tiny.doran("eval", "--model", llama, "--data", sums, "--dtype", "float32", "--workdir", tmp_path)
+    plain = ["--template", "plain", "--dtype", "float32"]
+    tiny.doran("eval", "--model", llama, "--data", sums, *plain, "--workdir", tmp_path)
     model = tiny.reference(llama)
     total, count = np.sum([log_likelihood(model, r["prompt"], r["completion"] + "</s>") for r in tiny.sums(40)], axis=0)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -68,7 +74,7 @@ def benchmark(tmp_path_factory):
 
 
 def test_both_protocols_match_transformers(llama, benchmark, tmp_path, capsys):
-    protocols = ["--protocols", "published", "likelihood", "--limit", 4]
+    protocols = ["--protocols", "published", "likelihood", "--limit", 4, "--template", "alpaca"]
     tiny.doran("eval", "--model", llama, "--data", benchmark, "--dtype", "float32", "--workdir", tmp_path, *protocols)
     printed, predictions, model = (
         capsys.readouterr().out,
@@ -161,3 +167,50 @@ def test_the_papers_config_fetches_its_own_data(upstream, llama, tmp_path):
     tiny.doran("train", "--config", config, "--model", llama, *quick, "--workdir", tmp_path / "run")
     assert upstream[2][1:] == [f"/dataset/{task}/test.json" for task in commonsense.TASKS]
     assert len(tiny.read_rows(tmp_path / "run/predictions.jsonl")) == 8
+
+
+@pytest.fixture
+def scripted(llama, tmp_path, monkeypatch):
+    """Evaluates rows as if the model gave these answers, in order. Returns the results and the predictions."""
+
+    def evaluate(rows, answers, tokenizer=None, **settings):
+        data = DataConfig(eval=str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))
+        run = open_model(Config(model=str(llama), dtype="float32", data=data, eval=EvalConfig(**settings)), None)
+        run.task._tokenizer = tokenizer or run.task._tokenizer
+        ids = [[*tiny.tokenizer()(answer).input_ids[1:], run.task.encoder.end_token] for answer in answers]
+        monkeypatch.setattr(Generator, "tokens", lambda *arguments, **options: ids)
+        return run.evaluate()
+
+    return evaluate
+
+
+def test_free_text_gets_chrf_against_all_of_a_prompts_references(scripted):
+    pairs = [("a", "the red pub"), ("b", "a cheap cafe"), ("a", "a pub that is red")]
+    evaluation = scripted([{"prompt": p, "completion": c} for p, c in pairs], ["a pub that is red", "a cafe"])
+    expected = sacrebleu.corpus_chrf(
+        ["a pub that is red", "a cafe"], [["the red pub", "a cheap cafe"], ["a pub that is red", None]]
+    )
+    assert (evaluation.results["chrf"], evaluation.results["accuracy"]) == (expected.score, 1 / 3)
+    assert "expected 'a cheap cafe'" in evaluation.summary
+
+
+def test_gsm8ks_final_answers_are_found_with_no_flag(scripted):
+    rows = [{"prompt": str(index), "completion": f"{'Think. ' * 10}\n#### 1000"} for index in range(4)]
+    results = scripted(rows, ["So\n#### 1,000", "#### 100", "1000", "#### 1000"]).results
+    assert (results["accuracy"], results["unparsed"]) == (0.5, 0.25)
+    assert scripted(rows, ["1000"] * 4, answer_pattern=r"\d+").results["accuracy"] == 1
+    with pytest.raises(UserError, match=r"line 1: --eval\.answer-pattern 'zebra' finds nothing"):
+        scripted(rows, [], answer_pattern="zebra")
+
+
+def test_every_turn_is_scored_on_request_and_a_call_as_json(scripted):
+    rows, tokenizer = [TOOL_SPELLINGS["OpenAI"]], tiny.tokenizer(TOOL_TEMPLATE)
+    assert [line["answer"] for line in scripted(rows, ["Seven"], tokenizer).predictions] == ["Seven"]
+    evaluation = scripted(rows, ['{"arguments":{"n":2.50},"name":"add"}', "Six"], tokenizer, every_turn=True)
+    assert [(line["message"], line["correct"]) for line in evaluation.predictions] == [(2, True), (4, False)]
+    assert (evaluation.results["accuracy"], evaluation.results["tool_call_accuracy"]) == (0.5, 1)
+
+
+def test_a_reference_is_saved_as_it_was_written(scripted):
+    evaluation = scripted([{"prompt": "a", "completion": "It is </s> here."}], ["b"])
+    assert evaluation.predictions[0]["answer"] == "It is </s> here."

@@ -5,12 +5,14 @@ import json
 import sys
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tensorflow_datasets as tfds
 import tiny
 from PIL import Image
 
 from doran_jax import UserError
+from doran_jax.config import DataConfig
 from doran_jax.data.images import loader
 from doran_jax.data.images.benchmarks import FGVC, VTAB, Dataset
 from doran_jax.data.images.pixels import Preprocessing, decode
@@ -198,3 +200,36 @@ def test_label_rules_at_their_thresholds():
     assert labels("dsprites_loc", [{"label_x_position": x} for x in (0, 1, 2, 31)]) == [0, 0, 1, 15]
     assert labels("dsprites_ori", [{"label_orientation": x} for x in (2, 3, 4, 5, 39)]) == [0, 1, 1, 2, 15]
     assert (len(VTAB), len(FGVC)) == (19, 5)
+
+
+@pytest.mark.parametrize("one_table", [False, True])
+def test_a_metadata_file_gives_the_labels(one_table, tmp_path):
+    rows = [("train", "a", "007"), ("train", "b", "owl"), ("test", "c", "owl")]
+    source = write(tmp_path, {f"{split}/{name}.png": name for split, name, _ in rows} | {"train/extra.png": ""})
+    with pytest.raises(UserError, match="test and train are splits"):
+        listing(source, "train")
+    for split, name, label in rows:
+        table = tmp_path / ("" if one_table else split) / "metadata.csv"
+        start = table.read_text() if table.exists() else "file_name,label\n"
+        table.write_text(f"{start}{f'{split}/' * one_table}{name}.png,{label}\n")
+    assert listing(source, "train") == ([("a", "007"), ("b", "owl")], ["owl", "007"])
+    assert listing(source, "test")[0] == [("c", "owl")] and has_test_split(source)
+    assert [path.name for path in open_images(source, "train").unlabelled] == ["extra.png"]
+
+
+def test_images_in_parquet(tmp_path):
+    features = {"img": {"_type": "Image"}, "kind": {"names": ["ant", "bee"], "_type": "ClassLabel"}}
+    (tmp_path / "data").mkdir()
+    for split, ids in {"train": [1, 0], "test": [1]}.items():
+        columns = {"img": [{"bytes": f"{split}{id}".encode(), "path": "x.png"} for id in ids], "kind": ids}
+        table = pyarrow.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+        pyarrow.parquet.write_table(table, tmp_path / f"data/{split}-00000-of-00001.parquet")
+    with pytest.raises(UserError, match=r"--data\.columns label=YOURS"):
+        open_images(str(tmp_path), "train")
+    train, test = (open_images(str(tmp_path), role, DataConfig(columns=("label=kind",))) for role in ("train", "test"))
+    assert (train.labels, train.classes, train.read(1), test.read(0)) == (
+        ["bee", "ant"],
+        ["ant", "bee"],
+        b"train0",
+        b"test1",
+    )

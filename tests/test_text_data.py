@@ -19,7 +19,7 @@ from doran_jax.data import json_rows
 from doran_jax.data.tables import Row
 from doran_jax.data.text.bookings import bookings
 from doran_jax.data.text.encoding import Encoder
-from doran_jax.data.text.records import TEMPLATES, parse, read_records
+from doran_jax.data.text.records import Record, parse, read_records
 from doran_jax.hub.source import Source
 
 PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か", "true")]
@@ -135,6 +135,9 @@ def test_bad_files_are_named_with_the_cause(tmp_path, name, contents, message):
         pairs_in(tmp_path / name)
 
 
+TEMPLATES = {"messages": "chat", "instruction": "alpaca", "prompt": "plain", "text": "plain"}
+
+
 def marked(shape, cells, tokenizer=None, **settings):
     """Each example as text, with the supervised parts in brackets."""
     encoder = Encoder(tokenizer or tiny.tokenizer(), settings.get("template", TEMPLATES[shape]), DataConfig(**settings))
@@ -207,13 +210,13 @@ def test_content_may_be_a_list_of_text_parts():
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"weight": 0}, "has a weight"),
-        ({"reasoning_content": "why"}, "has reasoning_content"),
+        ({"weight": 0.5}, "has a weight that is neither 0 nor 1"),
+        ({"tool_calls": [{"function": {"arguments": "{}"}}]}, "has a tool call with no name"),
         ({"content": [{"type": "image_url"}]}, "has a part that is not text"),
     ],
 )
 def test_no_part_of_a_reply_is_dropped_silently(extra, message):
-    with pytest.raises(UserError, match=f"row 1: message 2 {message}"):
+    with pytest.raises(UserError, match=f"message 2 {message}"):
         marked("messages", {"messages": [CHAT["messages"][1], CHAT["messages"][2] | extra]})
 
 
@@ -237,7 +240,7 @@ def test_the_generation_prompt_is_a_prefix_even_where_tokens_merge(prompt, expec
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
     encoder = Encoder(tokenizer, "plain", DataConfig())
-    (((tokens, _, start),), _) = next(encoder.encode([parse(Row("", {"prompt": prompt, "completion": "b"}), "prompt")]))
+    ((tokens, _, start),) = next(encoder.encode([Record("", "prompt", "b", prompt)])).examples
     assert [tokens[:start].tolist()] == encoder.prompt_ids([prompt])
     assert tokenizer.convert_ids_to_tokens(tokens[start:]) == [*expected, "</s>"]
 

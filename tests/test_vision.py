@@ -146,3 +146,23 @@ def test_training_on_images_leaves_pytorch_unimported(vision_flags, tmp_path):
     """It would take a fifth of a ViT run's memory."""
     code = "from doran_jax.cli import main; main(); import sys; assert 'torch' not in sys.modules"
     tiny.finish(tiny.spawn("train", *vision_flags, "--steps", 1, "--workdir", tmp_path, code=code))
+
+
+def test_results_grow_with_the_examples_and_not_with_the_classes(vision_flags, photos, tmp_path):
+    first, second = sorted(photos.glob("test/*/0.png"))[:2]
+    for name in ("train", "test"):
+        (tmp_path / f"{name}.txt").write_text(f"{first} 0\n{second} 2999\n")
+    tiny.doran("train", *vision_flags, "--data.train", tmp_path, "--steps", 2, "--workdir", tmp_path / "run")
+    results = (tmp_path / "run/results.json").read_text()
+    assert len(results) < 3000 and json.loads(results)["overlap"] == 2
+
+
+def test_every_bad_image_is_listed_or_skipped(vision_flags, tmp_path, capsys):
+    folder = tiny.photos(tmp_path / "photos", 2, seed=0)
+    for name in ("red/1.png", "blue/0.png"):
+        (folder / name).write_bytes(b"not a picture")
+    command = ["plan", *vision_flags, "--data.train", folder, "--json"]
+    message = tiny.refusal(*command)
+    assert "red/1.png is damaged" in message and "blue/0.png is damaged" in message
+    tiny.doran(*command, "--data.skip-bad-rows")
+    assert json.loads(capsys.readouterr().out)["data"]["examples"] == 4

@@ -54,7 +54,10 @@ class RowNotes:
 
     def _bad_lines(self, most_places: int) -> list[str]:
         causes = itertools.islice(self.bad.items(), MOST_CAUSES_LISTED)
-        lines = [f"{_listed(places, most_places)}: {cause}" for cause, places in causes]
+        lines = [
+            cause if cause.startswith(next(iter(places))) else f"{_listed(places, most_places)}: {cause}"
+            for cause, places in causes
+        ]
         others = len(self.bad) - len(lines)
         return lines + [f"And {others:,} other faults."] * (others > 0)
 

@@ -27,7 +27,7 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
     task = make_task(config, metadata)
     task.check_training_source()
     if isinstance(task, LanguageTask) and config.adapter.tokens is None:
-        tokens = () if stored else task.pretrained.untrained_tokens([task.encoder.end_token])
+        tokens = () if stored else task.pretrained.untrained_tokens(task.encoder.template_tokens)
         task.config = task.config.with_settings({"adapter.tokens": tokens})
     return task
 

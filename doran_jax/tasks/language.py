@@ -2,55 +2,65 @@
 
 import functools
 import hashlib
-import itertools
-import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array
 
-from doran_jax.data import subsets
+from doran_jax.data import splits, subsets
 from doran_jax.data.order import sample
-from doran_jax.data.text import sources
-from doran_jax.data.text.choices import choices
 from doran_jax.data.text.corpus import Corpus
+from doran_jax.data.text.dataset import TextDataset, survey
 from doran_jax.data.text.encoding import Encoder
 from doran_jax.data.text.packing import Rows
-from doran_jax.data.text.records import TEMPLATES, Record
-from doran_jax.errors import UserError, require
+from doran_jax.data.text.records import Record
+from doran_jax.data.text.sources import TextSource
+from doran_jax.data.text.templates import as_chat_template
+from doran_jax.data.text.tokenizer_files import TOKENIZER_FILES, copy_tokenizer
+from doran_jax.errors import require
 from doran_jax.files import write_json
 from doran_jax.hub.source import Source
 from doran_jax.models.sampling import Decoding
 from doran_jax.ops.capacity import device_memory
 from doran_jax.tasks import language_evaluation
 from doran_jax.tasks.generation import Answer, Generator
-from doran_jax.tasks.language_evaluation import Question
+from doran_jax.tasks.label_scoring import LabelTree, label_log_probs
 from doran_jax.tasks.packed_text import PackedText, entry_log_probs, score
+from doran_jax.tasks.questions import Question, each_turn, prepare
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.trees import Tree
-
-log = logging.getLogger(__name__)
 
 METADATA_FILE = "doran_template.json"
 
 
 class LanguageTask(Task):
-    has_test_split = staticmethod(sources.has_test_split)
+    _overlap_lines: Sequence[str] = ()
+
+    @staticmethod
+    def has_test_split(source: str) -> bool:
+        return splits.find_split("test", TextSource(source).split_names) is not None
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
-        data = self.config.data
-        if self.stored_metadata or data.template:
-            return self.stored_metadata or {"template": data.template}
-        if not data.train and data.eval in (None, "auto"):
-            return {"template": "chat" if self.pretrained.source.tokenizer().chat_template else "plain"}
-        first = self._first_record(data.train, "train") if data.train else self._first_record(data.eval, "test")
-        return {"template": TEMPLATES[first.shape]}
+        data, stored = self.config.data, self.stored_metadata or {}
+        if stored and ("labels" in stored or not data.column_names.get("label")):
+            return stored
+        if data.train and not stored:
+            return survey(data, data.train, "train", self._tokenizer)
+        if source := self.held_out_source:
+            return survey(data, source, "test", self._tokenizer) | stored
+        return stored or {"template": data.template or ("chat" if self._tokenizer.chat_template else "plain")}
+
+    @property
+    def labels(self) -> list[str]:
+        """Of a classifier."""
+        return self.metadata.get("labels", [])
 
     def check_training_source(self) -> None:
-        self._first_record(self.config.data.train, "train")
+        _ = self.metadata
 
     def adopt_metadata(self, source: Source, head: dict[str, Any]) -> None:
         if not self.config.data.template:
@@ -61,9 +71,17 @@ class LanguageTask(Task):
         return self.config.data.max_length
 
     @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return self.pretrained.source.tokenizer()
+
+    @functools.cached_property
     def encoder(self) -> Encoder:
-        tokenizer, vocabulary = self.pretrained.source.tokenizer(), self.pretrained.arch.vocabulary
-        return Encoder(tokenizer, self.metadata["template"], self.config.data, vocabulary)
+        template, laid_out = self.metadata["template"], self.metadata.get("laid_out", False)
+        return Encoder(self._tokenizer, template, self.config.data, self.pretrained.arch.vocabulary, laid_out)
+
+    @functools.cached_property
+    def dataset(self) -> TextDataset:
+        return TextDataset(self.config.data, self.config.seed, self.labels, bool(self.stored_metadata))
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
@@ -73,38 +91,36 @@ class LanguageTask(Task):
         return list(dict.fromkeys([self.encoder.end_token, *listed]))
 
     def training_data(self) -> PackedText:
-        data, seed = self.config.data, self.config.seed
-        sets_aside = data.validate and not sources.validation_split(str(data.train))
-        if sets_aside or data.fraction < 1:
-            tasks = self._training_subset(lambda labels: subsets.training_part(labels, sets_aside, data.fraction, seed))
-        else:
-            tasks = self._tasks(data.train, "train")
-        corpus = Corpus(self.encoder.encode(itertools.chain(*tasks.values())))
-        self._report_overlong(corpus.overlong, "training")
-        if not data.template and self.metadata["template"] != "chat" and self.encoder.tokenizer.chat_template:
-            log.warning(
-                f"Rows are laid out as {self.metadata['template']}. --data.template chat uses this model's own layout."
-            )
-        return PackedText(corpus, self.encoder.tokenizer)
+        corpus = Corpus(self.encoder.encode(self.dataset.training_records(), self.dataset.notes))
+        require(len(corpus), "\n".join([f"{self.config.data.train} has no row that can be used.", *self.data_notes()]))
+        return PackedText(corpus, self._tokenizer)
 
     def held_out_data(self) -> list[Question] | None:
-        data = self.config.data
-        if data.validate:
-            split = sources.validation_split(str(data.train))
-            tasks = self._tasks(data.train, split) if split else self._training_subset(subsets.validation_part)
+        if self.config.data.validate:
+            tasks, lack = (
+                self.dataset.validation_tasks(),
+                f"{self.config.data.train} has too few rows to set a tenth aside.",
+            )
         elif source := self.held_out_source:
-            tasks = self._tasks(source, "test")
+            tasks, lack = self.dataset.held_out_tasks(source), f"{source} has no row that can be used."
         else:
             return None
-        questions = language_evaluation.prepare(tasks, self.encoder, self.config.eval.limit, self.config.seed)
-        require(questions, f"{data.train} has too few rows to set a tenth aside.")
-        self._report_overlong(sum(question.encoded.overlong for question in questions), "evaluation")
+        questions = prepare(tasks, self.encoder, self.config.eval.limit, self.config.seed, self.dataset.notes)
+        require(questions, "\n".join([lack, *self.dataset.notes.lines()]))
+        language_evaluation.answer_pattern(questions, self.config.eval)
+        self._overlap_lines = subsets.overlap_note(self._overlap(questions), len(questions), "prompts")
         return questions
+
+    def data_notes(self) -> list[str]:
+        return [*self.dataset.lines(), *self._overlap_lines]
+
+    def _overlap(self, questions: list[Question]) -> int | None:
+        return self.dataset.count_trained([question.record for question in questions])
 
     def validation_sample(self, held_out: list[Question] | None, size: int) -> list[Question] | None:
         data = self.config.data
-        if data.eval and (split := sources.validation_split(str(data.train))):
-            held_out = language_evaluation.prepare(self._tasks(data.train, split), self.encoder, size, seed=0)
+        if data.eval and not data.validate and (tasks := self.dataset.validation_split()):
+            held_out = prepare(tasks, self.encoder, size, 0, self.dataset.notes)
         return [held_out[index] for index in sample(len(held_out), size, seed=0)] if held_out else None
 
     def validation_losses(self, params: Tree, sample: list[Question]) -> dict[str, float]:
@@ -120,8 +136,34 @@ class LanguageTask(Task):
         return -(entry_log_probs(model, params, rows) * rows.weights).sum()
 
     def evaluate(self, params: Tree, held_out: list[Question], resumable: Resumable) -> Evaluation:
-        generator = self.generator(params, self.config.eval.batch_size, resumable)
-        return language_evaluation.evaluate(generator, held_out, self.config)
+        config, references = self.config.eval, language_evaluation.references_of(held_out)
+        choices = [choice for q in held_out for choice in q.choices.values() if "likelihood" in config.protocols]
+        # One pass scores both, and a choice costs only the tokens in which it differs from the reference.
+        log_probs = score(self.model(), params, references + choices, resumable)
+        results: dict[str, Any] = language_evaluation.losses(held_out, log_probs, self.config.data.train_on_prompt)
+        results |= {"examples": len(held_out), "overlap": self._overlap(held_out)}
+        resumable.save_results(results)
+
+        generator = self.generator(params, config.batch_size, resumable)
+        if held_out[0].record.shape == "label":
+            by_label = self._label_log_probs(params, [question.prompt for question in held_out], resumable)
+            scores = language_evaluation.score_labels(held_out, self.labels, by_label)
+        elif held_out[0].choices:
+            scores = language_evaluation.score_choices(generator, held_out, log_probs[len(references) :], config)
+        else:
+            answerable = [question for question in held_out if question.record.shape != "text"]
+            answerable = each_turn(answerable, self.encoder) if config.every_turn else answerable
+            scores = language_evaluation.score_answers(generator, answerable, config)
+        heading = f"Held-out loss {results['loss']:.4f} on {len(held_out)} rows"
+        heading += f" ({results['response_loss']:.4f} on their responses)" if "response_loss" in results else ""
+        heading += f", {results['overlap']} of whose prompts were trained on" if results["overlap"] else ""
+        return Evaluation(results | scores.results, scores.predictions, f"{heading}.{scores.summary}")
+
+    def _label_log_probs(self, params: Tree, prompts: list[np.ndarray], resumable: Resumable) -> np.ndarray:
+        records = (Record(f"The label {label!r}", "label", words, "?") for label, words in self.dataset.words.items())
+        examples = [encoded.examples[-1] for encoded in self.encoder.encode(records)]
+        tree = LabelTree([example.tokens[example.response_start :].tolist() for example in examples])
+        return label_log_probs(self.model(), params, prompts, tree, resumable)
 
     def generator(self, params: Tree, batch_size: int, resumable: Resumable = UNSAVED) -> Generator:
         tokenizer, capacity = self.encoder.tokenizer, device_memory(self.config.compute)
@@ -138,30 +180,11 @@ class LanguageTask(Task):
         return self.generator(params, batch_size).texts(ids, decoding, seed)
 
     def export_extras(self, folder: Path) -> dict[str, Any]:
-        self.encoder.tokenizer.save_pretrained(folder)
+        encoder = self.encoder
+        template = None if encoder.uses_chat_template else as_chat_template(encoder.template, encoder.tokens)
+        copy_tokenizer(self.pretrained.source.folder(*TOKENIZER_FILES), folder, template)
         write_json(folder / METADATA_FILE, self.metadata)
         generation = self.pretrained.source.json("generation_config.json") | {"eos_token_id": self.stop_tokens}
         generation.pop("_from_model_config", None)  # It would let config.json override the stop tokens.
         write_json(folder / "generation_config.json", generation)
         return {}
-
-    def _tasks(self, source: str | None, split: str) -> dict[str, Iterable[Record]]:
-        if source is None or source == "auto":
-            raise UserError("There is no data to read. Give --data.train, or --data to evaluate.")
-        return sources.text_tasks(source, split, dict(pair.split("=", 1) for pair in self.config.data.columns))
-
-    def _first_record(self, source: str | None, split: str) -> Record:
-        return next(itertools.chain(*self._tasks(source, split).values()))
-
-    def _training_subset(self, choose: Callable[[list[str]], Iterable[bool]]) -> dict[str, Iterable[Record]]:
-        """Reads each task twice rather than hold it. A row's class is its answer, if it is multiple choice."""
-        labelled, tasks = (self._tasks(self.config.data.train, "train") for _ in range(2))
-        masks = (choose([r.answer if choices(r) else "" for r in rows]) for rows in labelled.values())
-        return {task: itertools.compress(rows, mask) for (task, rows), mask in zip(tasks.items(), masks, strict=True)}
-
-    def _report_overlong(self, count: int, kind: str) -> None:
-        if count:
-            log.warning(
-                f"{count} {kind} rows exceed --data.max-length {self.config.data.max_length}: "
-                "prompts were shortened in the middle, and plain text was split. No response was cut."
-            )

@@ -1,75 +1,33 @@
-"""Held-out loss, exact match, and the two protocols for multiple choice."""
+"""Held-out loss, and the scores that fit the rows: labels, multiple choice, or decoded answers."""
 
-import dataclasses
-from collections.abc import Iterable
+import collections
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from doran_jax.config import Config
-from doran_jax.data.order import sample
-from doran_jax.data.text.choices import choices, first_choice
-from doran_jax.data.text.encoding import Encoded, Encoder, Example
-from doran_jax.data.text.records import Record
+from doran_jax.config import EvalConfig
+from doran_jax.data.text.choices import first_choice
+from doran_jax.data.text.encoding import Example
 from doran_jax.errors import require
 from doran_jax.models.sampling import Decoding
-from doran_jax.tasks import scoreboard
-from doran_jax.tasks.generation import Generator
-from doran_jax.tasks.packed_text import score
-from doran_jax.tasks.task import Evaluation
+from doran_jax.tasks import answer_scores, class_scores, scoreboard
+from doran_jax.tasks.generation import Answer, Generator
+from doran_jax.tasks.questions import Question
 
 PUBLISHED_DECODING = Decoding(max_new_tokens=32, beams=4)
 SAMPLES_SHOWN = 3
 MATCHABLE_TOKENS = 64
-"""Answers are decoded by default if at least half of them are this short."""
+"""Answers are decoded by default if at least half of them are this short, or if they mark a final answer."""
+LEAST_REASONING_TOKENS = 256
 
 
-class Question(NamedTuple):
-    task: str
-    row: int
-    record: Record
-    encoded: Encoded
-    choices: dict[str, Example]
-    """For multiple choice: the prompt followed by each choice's response, with no end token."""
+class Scores(NamedTuple):
+    """What an evaluation adds to the loss."""
 
-    @property
-    def prompt(self) -> np.ndarray:
-        last = self.encoded.examples[-1]
-        return last.tokens[: last.response_start]
-
-    @property
-    def response(self) -> np.ndarray:
-        return self.encoded.examples[-1].tokens[len(self.prompt) :]
-
-
-def prepare(tasks: dict[str, Iterable[Record]], encoder: Encoder, limit: int | None, seed: int) -> list[Question]:
-    questions = []
-    for task, unread in tasks.items():
-        every = list(unread)
-        rows = sample(len(every), limit, seed)
-        records = [every[row] for row in rows]
-        variants = [_variants(record) for record in records]
-        encoded_variants = encoder.encode(variant for own in variants for variant in own.values())
-        for row, record, encoded, own in zip(rows, records, encoder.encode(records), variants, strict=True):
-            question = Question(task, row, record, encoded, {})
-            for word in own:
-                last = next(encoded_variants).examples[-1]
-                tokens = np.concatenate([question.prompt, last.tokens[last.response_start : -1]])
-                question.choices[word] = Example(tokens, np.arange(len(tokens)) >= len(question.prompt))
-            questions.append(question)
-    odd = next((q for q in questions if bool(q.choices) != bool(questions[0].choices)), None)
-    require(not odd, f"{odd and odd.record.where}: multiple-choice and free-form rows are mixed. Evaluate them apart.")
-    return questions
-
-
-def _variants(record: Record) -> dict[str, Record]:
-    words = choices(record)
-    before, found, after = record.response.rpartition(record.answer) if words else ("", "", "")
-    require(
-        not words or (found and record.answer in words),
-        f"{record.where}: the answer {record.answer!r} must be one of {words}, and appear in the output.",
-    )
-    return {word: dataclasses.replace(record, response=before + word + after) for word in words}
+    results: dict[str, Any]
+    predictions: list[dict[str, Any]]
+    summary: str
 
 
 def references_of(questions: list[Question]) -> list[Example]:
@@ -77,66 +35,41 @@ def references_of(questions: list[Question]) -> list[Example]:
 
 
 def losses(questions: list[Question], scores: list[np.ndarray], on_prompt: bool) -> dict[str, float]:
-    """From the log-probabilities of `references_of(questions)`. If they cover prompts, the response's loss is added."""
-    parts = {"loss": scores}
-    if on_prompt:
-        lasts = np.cumsum([len(question.encoded.examples) for question in questions]) - 1
-        parts["response_loss"] = [scores[last][-len(q.response) :] for last, q in zip(lasts, questions, strict=True)]
-    return {name: -float(np.concatenate(part).mean(dtype=np.float64)) for name, part in parts.items()}
+    """From the log-probabilities of `references_of(questions)`. If they cover prompts, the responses' loss is added."""
+    log_probs = np.concatenate(scores[: len(references_of(questions))], dtype=np.float64)
+    if not on_prompt:
+        return {"loss": -float(log_probs.mean())}
+    is_response = np.concatenate([mask[1:] for question in questions for mask in question.encoded.response_masks])
+    return {"loss": -float(log_probs.mean()), "response_loss": -float(log_probs[is_response].mean())}
 
 
-def evaluate(generator: Generator, questions: list[Question], run: Config) -> Evaluation:
-    config, references = run.eval, references_of(questions)
-    by_likelihood = bool(questions[0].choices) and "likelihood" in config.protocols
-    options = [example for question in questions for example in question.choices.values()] if by_likelihood else []
-    # One pass scores both, and a choice costs only the tokens in which it differs from the reference.
-    scores = score(generator.model, generator.params, references + options, generator.resumable)
-    results: dict[str, Any] = losses(questions, scores[: len(references)], run.data.train_on_prompt)
-    results["examples"] = len(questions)
-    generator.resumable.save_results(results)
-    on_responses = f" ({results['response_loss']:.4f} on their responses)" if "response_loss" in results else ""
-    heading = f"Held-out loss {results['loss']:.4f} on {len(questions)} rows{on_responses}."
-
-    if questions[0].choices:
-        predictions: list[dict[str, Any]] = []
-        for protocol in dict.fromkeys(config.protocols):
-            likelihood = protocol == "likelihood"
-            made = _likeliest(questions, scores[len(references) :]) if likelihood else _published(generator, questions)
-            predictions += [_prediction(q, protocol, q.record.answer, p) for q, p in zip(questions, made, strict=True)]
-        boards = {protocol: scoreboard.tally(predictions, protocol) for protocol in config.protocols}
-        results |= {"accuracy": boards[config.protocols[0]]["accuracy"], "protocols": boards}
-        return Evaluation(results, predictions, "\n\n".join([heading, *map(scoreboard.table, boards, boards.values())]))
-
-    answerable = [question for question in questions if question.record.shape != "text"]
-    if not answerable or config.exact_match is False:
-        return Evaluation(results, [], heading)
-    if not config.exact_match and np.median([len(question.response) for question in answerable]) > MATCHABLE_TOKENS:
-        advice = "The answers are too long to match exactly; `doran eval --exact-match True` decodes them anyway."
-        return Evaluation(results, [], f"{heading} {advice}")
-    predictions = _exact_match(generator, answerable)
-    results["accuracy"] = float(np.mean([prediction["correct"] for prediction in predictions]))
-    results["cut"] = sum(prediction["cut"] for prediction in predictions)
-    cut = f" {results['cut']} answers were cut at their token limit." if results["cut"] else ""
-    lines = [f"{heading} Exact-match accuracy {results['accuracy']:.3f}.{cut}"]
-    for shown in predictions[:SAMPLES_SHOWN]:
-        lines += [
-            f"  {shown['prompt'][-100:]!r}",
-            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][:100]!r}{' (cut)' * shown['cut']}",
-        ]
-    return Evaluation(results, predictions, "\n".join(lines))
+def score_labels(questions: list[Question], labels: list[str], log_probs: np.ndarray) -> Scores:
+    predictions = [
+        question.prediction("label", question.record.answer, class_scores.ranked(labels, row))
+        for question, row in zip(questions, log_probs, strict=True)
+    ]
+    results = class_scores.class_scores(labels, predictions)
+    return Scores(results, predictions, f" {class_scores.summary(results)}")
 
 
-def _prediction(question: Question, protocol: str, answer: str, made: dict[str, Any]) -> dict[str, Any]:
-    record = question.record
-    prompt = record.history[-1]["content"] if record.history else record.prompt
-    about = {"task": question.task, "row": question.row, "protocol": protocol, "prompt": prompt, "answer": answer}
-    return about | {"correct": made["prediction"] == answer} | made
+def score_choices(
+    generator: Generator, questions: list[Question], choice_scores: list[np.ndarray], config: EvalConfig
+) -> Scores:
+    predictions: list[dict[str, Any]] = []
+    for protocol in dict.fromkeys(config.protocols):
+        outcomes = (
+            _likeliest(questions, choice_scores) if protocol == "likelihood" else _published(generator, questions)
+        )
+        predictions += [q.prediction(protocol, q.record.answer, o) for q, o in zip(questions, outcomes, strict=True)]
+    boards = {protocol: scoreboard.tally(predictions, protocol) for protocol in config.protocols}
+    results = {"accuracy": boards[config.protocols[0]]["accuracy"], "protocols": boards}
+    return Scores(results, predictions, "\n\n".join(["", *map(scoreboard.table, boards, boards.values())]))
 
 
 def _likeliest(questions: list[Question], scores: list[np.ndarray]) -> list[dict[str, Any]]:
-    totals = (float(own.sum()) for own in scores)
-    by_word = [{word: next(totals) for word in question.choices} for question in questions]
-    return [{"prediction": max(own, key=own.__getitem__), "log_likelihoods": own} for own in by_word]
+    totals = (float(log_probs.sum()) for log_probs in scores)
+    rows = [{word: next(totals) for word in question.choices} for question in questions]
+    return [{"prediction": max(by_word, key=by_word.__getitem__), "log_likelihoods": by_word} for by_word in rows]
 
 
 def _published(generator: Generator, questions: list[Question]) -> list[dict[str, Any]]:
@@ -147,13 +80,92 @@ def _published(generator: Generator, questions: list[Question]) -> list[dict[str
     ]
 
 
-def _exact_match(generator: Generator, questions: list[Question]) -> list[dict[str, Any]]:
-    """Compares text, less the white space around it. An answer that has not ended within its budget is wrong."""
-    budgets = [(len(question.response) // 8 + 2) * 8 for question in questions]
-    texts = generator.texts([question.prompt for question in questions], Decoding(max(budgets)), budgets=budgets)
-    predictions = []
-    for question, text in zip(questions, texts, strict=True):
-        answer = generator.text(question.response.tolist()).strip()
-        outcome = {"prediction": text.strip(), "correct": text.strip() == answer and not text.cut, "cut": text.cut}
-        predictions.append(_prediction(question, "exact_match", answer, outcome))
-    return predictions
+def answer_pattern(questions: list[Question], config: EvalConfig) -> str | None:
+    """Checked against the references, before any training."""
+    if not config.answer_pattern:
+        return answer_scores.default_pattern([question.record.response for question in questions])
+    for record in (question.record for question in questions if not _is_call(question)):
+        is_found = answer_scores.final_answer(record.response, config.answer_pattern) is not None
+        require(
+            is_found, f"{record.where}: --eval.answer-pattern {config.answer_pattern!r} finds nothing in its answer."
+        )
+    return config.answer_pattern
+
+
+def score_answers(generator: Generator, questions: list[Question], config: EvalConfig) -> Scores:
+    """Rows with one prompt share one decoded answer, and chrF takes all their references."""
+    if not questions or config.exact_match is False:
+        return Scores({}, [], "")
+    pattern = answer_pattern(questions, config)
+    is_asked_for = config.exact_match or config.every_turn or pattern
+    if not is_asked_for and np.median([len(question.response) for question in questions]) > MATCHABLE_TOKENS:
+        advice = "The answers are too long to match exactly; `doran eval --exact-match True` decodes them anyway."
+        return Scores({}, [], f" {advice}")
+    groups: dict[bytes, list[Question]] = collections.defaultdict(list)
+    for question in questions:
+        groups[question.prompt.tobytes()].append(question)
+    budgets = [config.max_new_tokens or _budget(group, bool(pattern)) for group in groups.values()]
+    decoded = generator.texts([group[0].prompt for group in groups.values()], Decoding(max(budgets)), budgets=budgets)
+    answers = dict(zip(groups, decoded, strict=True))
+    predictions = [_judged(generator, q, answers[q.prompt.tobytes()], pattern) for q in questions]
+    results: dict[str, Any] = {
+        "accuracy": fmean(prediction["correct"] for prediction in predictions),
+        "cut": sum(prediction["cut"] for prediction in predictions),
+    }
+    if calls := [line["correct"] for line in predictions if line["protocol"] == "tool_call"]:
+        results["tool_call_accuracy"] = fmean(calls)
+    if pattern:
+        results["unparsed"] = fmean(line.get("final_prediction", "") is None for line in predictions)
+    references = {key: [q.record.response for q in group if not _is_call(q)] for key, group in groups.items()}
+    if references := {key: texts for key, texts in references.items() if texts}:
+        results["chrf"] = answer_scores.chrf(
+            [answer_scores.without_reasoning(answers[key]) for key in references],
+            [list(map(answer_scores.without_reasoning, texts)) for texts in references.values()],
+        )
+    return Scores(results, predictions, _answers_summary(results, predictions, pattern))
+
+
+def _is_call(question: Question) -> bool:
+    return "tool_calls" in (question.record.reply_fields or {})
+
+
+def _budget(group: list[Question], has_final_answer: bool) -> int:
+    """Room for an answer that is right and twice as long as any reference."""
+    longest = max(len(question.response) for question in group)
+    return max((longest // 4 + 2) * 8, LEAST_REASONING_TOKENS * has_final_answer)
+
+
+def _judged(generator: Generator, question: Question, answer: Answer, pattern: str | None) -> dict[str, Any]:
+    """Reasoning, and white space around an answer, are not compared. An answer that has not ended is wrong."""
+    reference = generator.text(question.response.tolist()).strip()
+    said, expected = answer_scores.without_reasoning(answer), answer_scores.without_reasoning(reference)
+    outcome: dict[str, Any] = {"prediction": answer.strip(), "cut": answer.cut}
+    if _is_call(question):
+        protocol, is_right = "tool_call", answer_scores.same_calls(said, expected)
+    elif pattern:
+        found, wanted = (answer_scores.final_answer(text, pattern) for text in (answer, question.record.response))
+        outcome |= {"final_prediction": found, "final_answer": wanted}
+        protocol, is_right = "final_answer", found is not None and answer_scores.same_final_answer(found, wanted or "")
+    else:
+        protocol, is_right = "exact_match", said == expected
+    saved_reference = reference if _is_call(question) else question.record.response.strip()
+    return question.prediction(protocol, saved_reference, outcome | {"correct": is_right and not answer.cut})
+
+
+def _answers_summary(results: dict[str, Any], predictions: list[dict[str, Any]], pattern: str | None) -> str:
+    if pattern:
+        parts = [f"Final-answer accuracy {results['accuracy']:.3f} by {pattern!r} ({results['unparsed']:.1%} unparsed)"]
+    else:
+        parts = [f"Exact-match accuracy {results['accuracy']:.3f}"]
+    parts += [f"tool calls {results['tool_call_accuracy']:.3f}"] if "tool_call_accuracy" in results else []
+    parts += [f"chrF {results['chrf']:.1f}"] if "chrf" in results else []
+    cut = f" {results['cut']} answers were cut at their token limit." if results["cut"] else ""
+    lines = [f" {', '.join(parts)}.{cut}"]
+    end = slice(-100, None) if pattern else slice(100)
+    for shown in list({line["prompt"]: line for line in predictions}.values())[:SAMPLES_SHOWN]:
+        lines += [
+            f"  {shown['prompt'][-100:]!r}",
+            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][end]!r}{' (cut)' * shown['cut']}",
+            f"    expected {shown['answer'][end]!r}",
+        ]
+    return "\n".join(lines)

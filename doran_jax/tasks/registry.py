@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from doran_jax.config import Config, resolve
+from doran_jax.data.hub_datasets import HUB_PREFIX
 from doran_jax.data.images.sources import TFDS_PREFIXES
 from doran_jax.errors import UserError
 from doran_jax.hub.pretrained import Pretrained
@@ -29,6 +30,6 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
 
 def _absolute(source: str | None) -> str | None:
     """So that a run can be evaluated from any directory."""
-    if source is None or source == "auto" or source.startswith(("builtin:", *TFDS_PREFIXES)):
+    if source is None or source == "auto" or source.startswith(("builtin:", HUB_PREFIX, *TFDS_PREFIXES)):
         return source
     return os.path.abspath(os.path.expanduser(source))

@@ -1,5 +1,6 @@
 """Image classification."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -12,18 +13,20 @@ import numpy as np
 from jaxtyping import Array
 
 from doran_jax.config import Config
-from doran_jax.data import subsets
+from doran_jax.data import splits, subsets
 from doran_jax.data.images.folders import image_files
 from doran_jax.data.images.image_set import ImageSet
 from doran_jax.data.images.loader import ImageLoader
 from doran_jax.data.images.pixels import Preprocessing
-from doran_jax.data.images.sources import has_test_split, open_images, validation_splits
+from doran_jax.data.images.sources import has_test_split, open_images, split_names
 from doran_jax.data.order import sample
-from doran_jax.errors import require
+from doran_jax.data.row_notes import RowNotes
+from doran_jax.errors import UserError, require
 from doran_jax.files import write_json
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.models.vit import resize_positions
+from doran_jax.tasks import class_scores
 from doran_jax.tasks.image_batches import ImageBatches, ImageRows, class_log_probs, score
 from doran_jax.tasks.resumable import Resumable
 from doran_jax.tasks.task import Evaluation, Task
@@ -40,6 +43,9 @@ class VisionTask(Task):
         self.size = config.data.image_size or 0
         require(self.size % arch.patch_size == 0, f"--data.image-size must be a multiple of {arch.patch_size}.")
         super().__init__(pretrained, config, metadata)
+        self._notes = RowNotes(config.data.skip_bad_rows)
+        self._trained_digests: set[bytes] | None = None
+        self._overlap_lines: list[str] = []
 
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
@@ -82,33 +88,35 @@ class VisionTask(Task):
 
     def training_data(self) -> ImageBatches:
         self.check_training_source()
-        images, data = self._training_images, self.config.data
-        sets_aside = data.validate and not self._validation_splits
-        chosen = subsets.training_part(images.labels, sets_aside, data.fraction, self.config.seed)
-        loader = self._loader(images, np.flatnonzero(chosen).tolist(), cache=not self.preprocessing.crop)
+        loader = self._loader(self._training_images, self._training_part, cache=not self.preprocessing.crop)
+        self._trained_digests = set(loader.pixel_digests)
         return ImageBatches(loader, self.row_length, self.config.seed)
 
     def held_out_data(self) -> ImageLoader | None:
         chosen = None
-        if self._validation_splits:
-            images = open_images(str(self.config.data.train), self._validation_splits[1])
+        if self._tuning_roles:
+            images = self._open(str(self.config.data.train), self._tuning_roles[1])
         elif self.config.data.validate:
-            images = self._training_images
-            chosen = np.flatnonzero(subsets.validation_part(images.labels))
+            images, chosen = self._training_images, np.flatnonzero(self._set_aside)
             require(chosen.size, f"{self.config.data.train} has too few images to set a tenth aside.")
         elif source := self.held_out_source:
-            images = open_images(source, "test")
+            images = self._open(source, "test")
         else:
             return None
         chosen = np.arange(len(images.names)) if chosen is None else chosen
         limited = chosen[sample(len(chosen), self.config.eval.limit, self.config.seed)]
-        return self._loader(images, limited.tolist(), cache=True)
+        held_out = self._loader(images, limited.tolist(), cache=True)
+        self._overlap_lines = subsets.overlap_note(self._overlap(held_out), len(held_out), "images")
+        return held_out
+
+    def data_notes(self) -> list[str]:
+        return [*self._notes.lines(), *self._overlap_lines]
 
     def validation_sample(self, held_out: ImageLoader | None, size: int) -> ImageLoader | None:
         data = self.config.data
-        splits = validation_splits(str(data.train)) if data.eval and not data.validate else None
-        if splits and splits[0] == "train":  # VTAB's val200 is a part of its training images.
-            images = open_images(str(data.train), splits[1])
+        roles = splits.tuning_roles(split_names(str(data.train)), False) if data.eval and not data.validate else None
+        if roles and roles[0] == "train":  # VTAB's val200 is a part of its training images.
+            images = self._open(str(data.train), roles[1])
             return self._loader(images, sample(len(images.names), size, seed=0), cache=True)
         if held_out is None:
             return None
@@ -128,38 +136,28 @@ class VisionTask(Task):
         return -(log_probs[:, 0] * rows.weights).sum()
 
     def evaluate(self, params: Tree, held_out: ImageLoader, resumable: Resumable) -> Evaluation:
-        names, truth = self.metadata["labels"], held_out.labels
+        labels, truth = self.metadata["labels"], held_out.labels
         log_probs = score(self.model(), params, held_out, self.row_length, resumable)
-        confusion = np.zeros((len(names), len(names)), int)
-        np.add.at(confusion, (truth, log_probs.argmax(1)), 1)
-        by_class = {
-            name: row[id] / row.sum() for id, (name, row) in enumerate(zip(names, confusion, strict=True)) if row.any()
-        }
-        results = {
-            "loss": -float(log_probs[np.arange(len(truth)), truth].mean()),
-            "accuracy": confusion.trace() / len(truth),
-            "examples": len(truth),
-            "majority": confusion.sum(1).max() / len(truth),
-            "accuracy_per_class": by_class,
-            "labels": names,
-            "confusion_matrix": confusion.tolist(),
-        }
         predictions = [
-            made | {"answer": names[id], "correct": made["prediction"] == names[id]}
-            for made, id in zip(self._predictions(held_out, log_probs), truth, strict=True)
+            line | {"answer": labels[id], "correct": line["prediction"] == labels[id]}
+            for line, id in zip(self._predictions(held_out, log_probs, top=1), truth, strict=True)
         ]
-        weakest = ", ".join(f"{name} {by_class[name]:.2f}" for name in sorted(by_class, key=by_class.__getitem__)[:3])
-        summary = (
-            f"Held-out loss {results['loss']:.4f} on {len(truth)} images. Accuracy {results['accuracy']:.4f} "
-            f"(majority class {results['majority']:.4f}). Weakest classes: {weakest}."
-        )
-        return Evaluation(results, predictions, summary)
+        loss, overlap = -float(log_probs[np.arange(len(truth)), truth].mean()), self._overlap(held_out)
+        scores = class_scores.class_scores(labels, predictions)
+        heading = f"Held-out loss {loss:.4f} on {len(truth)} images" + f", {overlap} of them trained on" * bool(overlap)
+        results = {"loss": loss, "examples": len(truth), "overlap": overlap} | scores
+        return Evaluation(results, predictions, f"{heading}. {class_scores.summary(scores)}")
 
-    def predict(self, params: Tree, paths: Sequence[str]) -> list[dict[str, Any]]:
-        labels = self.metadata["labels"]
+    def predict(self, params: Tree, paths: Sequence[str], top: int = 1) -> list[dict[str, Any]]:
+        """A file that cannot be read gets an `error` in place of a prediction."""
+        labels, notes = self.metadata["labels"], RowNotes(skip_bad_rows=True)
         images = ImageSet.of_files(((file, labels[0]) for path in paths for file in image_files(Path(path))), labels)
-        loader = self._loader(images, range(len(images.names)), cache=True)
-        return self._predictions(loader, score(self.model(), params, loader, self.row_length))
+        loader = ImageLoader(images, range(len(images.names)), labels, self.preprocessing, True, notes)
+        lines = {name: {"image": name, "error": cause} for cause, names in notes.bad.items() for name in names}
+        if len(loader):
+            log_probs = score(self.model(), params, loader, self.row_length)
+            lines |= {line["image"]: line for line in self._predictions(loader, log_probs, top)}
+        return [lines[name] for name in images.names]
 
     def export_extras(self, folder: Path) -> dict[str, Any]:
         write_json(folder / PROCESSOR_FILE, self.preprocessing.for_transformers())
@@ -182,22 +180,51 @@ class VisionTask(Task):
 
     @functools.cached_property
     def _training_images(self) -> ImageSet:
-        return open_images(str(self.config.data.train), (self._validation_splits or ["train"])[0])
+        return self._open(str(self.config.data.train), (self._tuning_roles or ["train"])[0])
 
     @functools.cached_property
-    def _validation_splits(self) -> tuple[str, str] | None:
-        return validation_splits(str(self.config.data.train)) if self.config.data.validate else None
+    def _tuning_roles(self) -> tuple[str, str] | None:
+        data = self.config.data
+        return splits.tuning_roles(split_names(str(data.train)), data.spares_test) if data.validate else None
+
+    @functools.cached_property
+    def _set_aside(self) -> np.ndarray:
+        """A mask of the training images that validate."""
+        images = self._training_images
+        loader = self._loader(images, range(len(images.names)), cache=False)
+        aside = np.zeros(len(images.names), bool)
+        aside[loader.chosen] = subsets.validation_part([images.labels[i] for i in loader.chosen], loader.pixel_digests)
+        return aside
+
+    @property
+    def _training_part(self) -> list[int]:
+        data = self.config.data
+        available = ~self._set_aside if data.validate and not self._tuning_roles else None
+        chosen = subsets.training_part(self._training_images.labels, available, data.fraction, self.config.seed)
+        return np.flatnonzero(chosen).tolist()
+
+    def _overlap(self, held_out: ImageLoader) -> int | None:
+        """None if the training images are not at hand."""
+        if self._trained_digests is None and self.config.data.train:
+            with contextlib.suppress(UserError):  # A run is often evaluated away from its training data.
+                images, part = self._training_images, self._training_part
+                loader = ImageLoader(images, part, images.classes, self.preprocessing, False, RowNotes(True))
+                self._trained_digests = set(loader.pixel_digests)
+        trained = self._trained_digests
+        return None if trained is None else sum(digest in trained for digest in held_out.pixel_digests)
+
+    def _open(self, source: str, role: str) -> ImageSet:
+        images = open_images(source, role, self.config.data)
+        self._notes.unused_columns |= dict.fromkeys(images.unused_columns)
+        for path in images.unlabelled:
+            self._notes.add(str(path), "the image has no label, and is left out")
+        return images
 
     def _loader(self, images: ImageSet, chosen: Sequence[int], cache: bool) -> ImageLoader:
-        return ImageLoader(images, chosen, self.metadata["labels"], self.preprocessing, cache)
+        loader = ImageLoader(images, chosen, self.metadata["labels"], self.preprocessing, cache, self._notes)
+        require(len(loader), "\n".join(["There is no image that can be used.", *self._notes.lines()]))
+        return loader
 
-    def _predictions(self, loader: ImageLoader, log_probs: np.ndarray) -> list[dict[str, Any]]:
+    def _predictions(self, loader: ImageLoader, log_probs: np.ndarray, top: int) -> list[dict[str, Any]]:
         labels = self.metadata["labels"]
-        return [
-            {
-                "image": loader.name(position),
-                "prediction": labels[row.argmax()],
-                "probability": float(np.exp(row.max())),
-            }
-            for position, row in enumerate(log_probs)
-        ]
+        return [{"image": loader.name(i)} | class_scores.ranked(labels, row, top) for i, row in enumerate(log_probs)]

@@ -1,61 +1,98 @@
 """The layouts in which labelled images lie on a disk."""
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from doran_jax.data.images.image_set import SPLIT_NAMES, ImageSet
+from doran_jax.config import DataConfig
+from doran_jax.data import splits
+from doran_jax.data.images.image_set import LABEL_COLUMNS, ImageSet, find_column, in_order
+from doran_jax.data.tables import EncodingError, is_blank, read_table
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_json, read_lines
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 UNDECODABLE_SUFFIXES = {".heic", ".heif", ".dng"}
 """Photos too, so they are reported rather than skipped as stray files."""
-LIST_NAMES = (*SPLIT_NAMES["train"], *SPLIT_NAMES["test"], "train800", "val200")
+METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+FILE_COLUMNS = ("file_name", "filename", "image", "path", "file")
 
 
-def open_split(source: str, split: str) -> ImageSet:
-    path = Path(source)
-    require(path.exists(), f"{source} does not exist.")
-    if (path / "train_test_split.txt").exists():
-        images = _cub(path, split)
-    elif (path := _split_of(path, split) or path).is_dir():
+def split_names(source: str) -> list[str]:
+    return ["train", "test"] if (Path(source) / "train_test_split.txt").exists() else list(_splits(Path(source)))
+
+
+def open_split(source: str, role: str, config: DataConfig) -> ImageSet:
+    root = Path(source)
+    require(root.exists(), f"{source} does not exist.")
+    paths = _splits(root)
+    path = paths.get(splits.find_split(role, paths) or "", root)
+    table = path if path.suffix in (".csv", ".tsv", ".jsonl") else _metadata_file(path) or _metadata_file(root)
+    if (root / "train_test_split.txt").exists():
+        images = _cub(root, role)
+    elif table and (labelled := _metadata(table, path if path.is_dir() else path.parent, config)):
+        images = labelled
+    elif path.is_dir():
         images = _class_folders(path)
     else:
-        require(path.suffix in (".txt", ".json"), f"{source}: images come from a folder, a .txt list or a .json split.")
+        require(path.suffix in (".txt", ".json"), f"{source}: images come from a folder, a list or a table.")
         images = _json_split(path) if path.suffix == ".json" else _list_file(path)
     require(images.names, f"{source} has no images in a folder for each class, or in a list.")
     return images
 
 
-def has_test_split(source: str) -> bool:
-    return (Path(source) / "train_test_split.txt").exists() or _split_of(Path(source), "test") is not None
-
-
-def validation_splits(source: str) -> tuple[str, str] | None:
-    folder = Path(source)
-    if _split_of(folder, "train800") and _split_of(folder, "val200"):
-        return "train800", "val200"
-    has_own = _split_of(folder, "val") not in (None, _split_of(folder, "test"))
-    return ("train", "val") if has_own else None
-
-
 def image_files(path: Path) -> list[Path]:
     """A file itself, or the images at any depth in a folder."""
-    require(path.exists(), f"{path} does not exist.")
     files = _images_under(path) if path.is_dir() else [path]
     require(files, f"{path} holds no images.")
     return files
 
 
-def _split_of(folder: Path, split: str) -> Path | None:
-    def find(split: str) -> Path | None:
-        candidates = [
-            folder / f"{name}{suffix}" for name in SPLIT_NAMES.get(split, [split]) for suffix in (".txt", ".json", "")
-        ]
-        # A class may be called "train": a split's folder holds class folders, not images.
-        return next((p for p in candidates if p.is_file() or (p.is_dir() and not _images_in(p.glob("*")))), None)
+def _splits(root: Path) -> dict[str, Path]:
+    """A class may be called "train": a split's folder holds class folders, or images that a table labels."""
 
-    return find(split) if folder.is_dir() else None
+    def is_split(path: Path) -> bool:
+        if not path.is_dir():
+            return path.is_file()
+        return bool(_metadata_file(path) or _metadata_file(root) or not _images_in(path.glob("*")))
+
+    paths = {name: [root / f"{name}{suffix}" for suffix in (".txt", ".json", "")] for name in splits.EVERY_NAME}
+    found = {name: next(filter(is_split, candidates), None) for name, candidates in paths.items()}
+    return {name: path for name, path in found.items() if path}
+
+
+def _metadata_file(folder: Path) -> Path | None:
+    return next((folder / name for name in METADATA_FILES if (folder / name).is_file()), None)
+
+
+def _metadata(table: Path, folder: Path, config: DataConfig) -> ImageSet | None:
+    """The images in `folder` that a table labels. None if it has no labels, and leaves that to class folders."""
+    file_columns = {*FILE_COLUMNS, config.column_names.get("image", "").casefold()} - {""}
+    try:
+        rows = list(read_table(table, lambda names: bool(file_columns & set(names)), encoding=config.encoding))
+    except EncodingError as error:
+        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
+    columns = list({name: None for row in rows for name in row.cells})
+    has_labels = "label" in config.column_names or set(LABEL_COLUMNS) & set(columns)
+    if not has_labels and table.name in METADATA_FILES and not _images_in(folder.glob("*")):
+        return None
+    file = find_column(table, "image", FILE_COLUMNS, columns, config)
+    label = find_column(table, "label", LABEL_COLUMNS, columns, config)
+    labels = []
+    for row in rows:
+        name, value = row.cells.get(file), row.cells.get(label)
+        require(
+            isinstance(name, str) and not isinstance(value, list | dict), f"{row.where}: expected a file and one label."
+        )
+        labels.append(
+            (table.parent / str(name).strip().replace("\\", "/"), "" if is_blank(value) else str(value).strip())
+        )
+    labelled = [(path, value) for path, value in labels if value and (table.parent == folder or folder in path.parents)]
+    return dataclasses.replace(
+        ImageSet.of_files(labelled, in_order({value for _, value in labelled})),
+        unused_columns=[column for column in columns if column not in (file, label)],
+        unlabelled=sorted(set(_images_under(folder)) - set(dict(labelled))) if table.name in METADATA_FILES else (),
+    )
 
 
 def _images_in(paths: Iterable[Path]) -> list[Path]:
@@ -74,7 +111,10 @@ def _is_stray(name: str) -> bool:
 def _class_folders(root: Path) -> ImageSet:
     folders = [folder for folder in sorted(root.iterdir()) if not _is_stray(folder.name)]
     labelled = [(path, folder.name) for folder in folders for path in _images_under(folder)]
-    return ImageSet.of_files(labelled, list(dict.fromkeys(label for _, label in labelled)))
+    classes = list(dict.fromkeys(label for _, label in labelled))
+    are_splits = classes and set(classes) <= set(splits.EVERY_NAME)
+    require(not are_splits, f"{root}: {' and '.join(classes)} are splits, but hold no class folders or metadata.csv.")
+    return dataclasses.replace(ImageSet.of_files(labelled, classes), unlabelled=_images_in(folders))
 
 
 def _numbered_paths(file: Path) -> list[tuple[Path, int]]:
@@ -93,7 +133,7 @@ def _list_file(file: Path) -> ImageSet:
         classes = [line for _, line in read_lines(names)]
         require(len(set(classes)) == len(classes), f"{names} names a class twice.")
     else:
-        lists = [other for name in LIST_NAMES if (other := file.with_name(f"{name}.txt")).exists()]
+        lists = [other for name in splits.EVERY_NAME if (other := file.with_name(f"{name}.txt")).exists()]
         largest = max((label for each in [entries, *map(_numbered_paths, lists)] for _, label in each), default=0)
         require(largest < 100_000, f"{file} has the label {largest}; labels must count from 0.")
         classes = list(map(str, range(largest + 1)))
@@ -104,15 +144,15 @@ def _list_file(file: Path) -> ImageSet:
 
 def _json_split(file: Path) -> ImageSet:
     """VPT's layout: `{image path: class id}` in train.json, val.json and test.json."""
-    siblings = [other for name in LIST_NAMES if (other := file.with_name(f"{name}.json")).exists()]
-    splits = {path: read_json(path) for path in [file, *siblings]}
-    for path, split in splits.items():
+    siblings = [other for name in splits.EVERY_NAME if (other := file.with_name(f"{name}.json")).exists()]
+    lists = {path: read_json(path) for path in [file, *siblings]}
+    for path, split in lists.items():
         ids = split.values() if isinstance(split, dict) else [None]
         require(all(isinstance(id, int | str) for id in ids), f"{path} must map each image's path to its class id.")
-    first = next(iter(splits[file]), "")
+    first = next(iter(lists[file]), "")
     root = next((root for name in ("images", "Images") if ((root := file.parent / name) / first).exists()), file.parent)
-    classes = _in_order({str(id) for split in splits.values() for id in split.values()})
-    return ImageSet.of_files(((root / path, str(id)) for path, id in splits[file].items()), classes)
+    classes = in_order({str(id) for split in lists.values() for id in split.values()})
+    return ImageSet.of_files(((root / path, str(id)) for path, id in lists[file].items()), classes)
 
 
 def _cub(root: Path, split: str) -> ImageSet:
@@ -125,7 +165,7 @@ def _cub(root: Path, split: str) -> ImageSet:
         return {cells[0]: cells[1] for _, cells in rows}
 
     paths, class_ids, is_train = map(table, ("images.txt", "image_class_labels.txt", "train_test_split.txt"))
-    used, names = _in_order(set(class_ids.values())), table("classes.txt") if (root / "classes.txt").exists() else {}
+    used, names = in_order(set(class_ids.values())), table("classes.txt") if (root / "classes.txt").exists() else {}
     labels = {id: names.get(id, id) for id in used}
     labels = labels if len(set(labels.values())) == len(used) else {id: f"{id} {labels[id]}" for id in used}
     try:
@@ -134,7 +174,3 @@ def _cub(root: Path, split: str) -> ImageSet:
     except KeyError as image:
         raise UserError(f"{root}: image {image} of images.txt has no label or no split.") from None
     return ImageSet.of_files(labelled, list(labels.values()))
-
-
-def _in_order(ids: set[str]) -> list[str]:
-    return sorted(ids, key=lambda id: (len(id) if id.isdecimal() else 0, id))

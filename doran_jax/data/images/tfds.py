@@ -10,8 +10,10 @@ from typing import Any
 import tensorflow_datasets as tfds
 from PIL import Image
 
+from doran_jax.config import DataConfig
+from doran_jax.data import splits
 from doran_jax.data.images.benchmarks import BENCHMARKS, Dataset
-from doran_jax.data.images.image_set import SPLIT_NAMES, ImageSet
+from doran_jax.data.images.image_set import ImageSet
 from doran_jax.data.images.pixels import decode
 from doran_jax.errors import UserError, require
 
@@ -30,17 +32,13 @@ def prepare(source: str) -> None:
         _records(builder, source, split)
 
 
-def has_test_split(source: str) -> bool:
+def split_names(source: str) -> list[str]:
     dataset, chosen = _parse(source)
-    return not chosen and bool(dataset.classes or _held_out_name(_builder(dataset)))
+    return [] if chosen else list(dataset.splits if dataset.classes else _builder(dataset).info.splits)
 
 
-def validation_splits(source: str) -> tuple[str, str] | None:
-    dataset, chosen = _parse(source)
-    return ("train800", "val200") if dataset.val200 and not chosen else None
-
-
-def open_split(source: str, split: str) -> ImageSet:
+def open_split(source: str, split: str, config: DataConfig) -> ImageSet:
+    require(not config.columns, f"{source} has fixed columns, so --data.columns does not apply.")
     dataset, chosen = _parse(source)
     builder = _builder(dataset)
     require(builder.is_prepared(), f"{source} is not in {builder.data_dir}. Run `doran prepare {source}` first.")
@@ -48,16 +46,17 @@ def open_split(source: str, split: str) -> ImageSet:
     require("image" in features and (dataset.label or "label" in features), f"{source} needs an image and a label.")
     classes = list(map(str, range(dataset.classes or 0))) if dataset.label else _class_names(features["label"])
     require(dataset.classes in (None, len(classes)), f"{source} has {len(classes)} classes, not {dataset.classes}.")
-    records, one_reader = _records(builder, source, chosen or split), threading.Lock()
+    split = chosen or (split if dataset.classes else splits.find_split(split, builder.info.splits) or split)
+    records, one_reader = _records(builder, source, split), threading.Lock()
     ids = [int(dataset.label(row) if dataset.label else row["label"]) for row in records]
-    require(all(0 <= id < len(classes) for id in ids), f"{source}: its {chosen or split} split has unlabelled rows.")
+    require(all(0 <= id < len(classes) for id in ids), f"{source}: its {split} split has unlabelled rows.")
 
     def read(index: int) -> bytes:
         with one_reader:
             contents = records[index]["image"]
         return _brightened(decode(contents, source)) if dataset.binary_pixels else contents
 
-    names = [f"{source} {chosen or split} row {index}" for index in range(len(ids))]
+    names = [f"{source} {split} row {index}" for index in range(len(ids))]
     return ImageSet(names, [classes[id] for id in ids], classes, read)
 
 
@@ -82,14 +81,9 @@ def _builder(dataset: Dataset, **options: Any) -> Any:
         raise UserError(f"TFDS cannot open {dataset.tfds}: {str(error).splitlines()[0]}") from None
 
 
-def _held_out_name(builder: Any) -> str | None:
-    return next((name for name in SPLIT_NAMES["test"] if name in builder.info.splits), None)
-
-
 def _records(builder: Any, source: str, split: str) -> Any:
     dataset, _ = _parse(source)
-    splits = dataset.splits if dataset.classes else {"test": (_held_out_name(builder) or "test", None)}
-    notation, expected = splits.get(split, (split, None))
+    notation, expected = dataset.splits.get(split, (split, None)) if dataset.classes else (split, None)
     try:
         records = builder.as_data_source(notation, decoders={"image": tfds.decode.SkipDecoding()})
     except (ValueError, KeyError, NotImplementedError) as error:

@@ -13,9 +13,9 @@ class Corpus:
     def __init__(self, records: Iterable[Encoded]) -> None:
         tokens, supervised, ends = array.array("i"), bytearray(), array.array("q", [0])
         self.overlong = 0
-        for examples, overlong in records:
-            self.overlong += overlong
-            for example in examples:
+        for encoded in records:
+            self.overlong += encoded.overlong
+            for example in encoded.examples:
                 tokens.frombytes(example.tokens.tobytes())
                 supervised += example.supervised.tobytes()
                 ends.append(len(tokens))

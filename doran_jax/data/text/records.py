@@ -1,24 +1,20 @@
-"""The four shapes of a text row, read into one."""
+"""The shapes of a text row, read into one."""
 
-import json
-import math
-from collections.abc import Iterator, Mapping
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from doran_jax.config import Template
-from doran_jax.data.tables import MAX_CELL_CHARACTERS, NoHeaderError, Row, column_name, read_table
+from doran_jax.data.row_notes import BadRow, RowNotes, require_of_row
+from doran_jax.data.tables import EncodingError, NoHeaderError, Row, is_blank, read_table
+from doran_jax.data.text import messages
+from doran_jax.data.text.columns import HINT, SHAPES, Columns
+from doran_jax.data.text.messages import Message, Turn, as_text
 from doran_jax.errors import UserError, require
 
-SHAPES = {
-    "messages": {"messages"},
-    "instruction": {"instruction", "output"},
-    "prompt": {"prompt", "completion"},
-    "text": {"text"},
-}
-TEMPLATES: dict[str, Template] = {"messages": "chat", "instruction": "alpaca", "prompt": "plain", "text": "plain"}
-HINT = "Rows need instruction and output, prompt and completion, messages, or text; --data.columns maps other names."
+MOST_LABELS = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,102 +22,212 @@ class Record:
     where: str
     shape: str
     response: str
-    """For a conversation, the last assistant turn. For a `text` row, all of it."""
+    """For a conversation, the last reply that is taught. For a `text` row, all of it."""
     prompt: str = ""
     input: str = ""
-    history: tuple[dict[str, Any], ...] = ()
-    """The messages before the response."""
     answer: str = ""
-    """The right choice of a multiple-choice row."""
+    """The right choice of a multiple-choice row, or a label."""
+    history: tuple[Message, ...] = ()
+    """The messages before the response, if there is more than the prompt. They include it."""
+    untaught: frozenset[int] = frozenset()
+    """The replies in `history` that are only context."""
+    reply_fields: Message | None = None
+    """What the response's message has beside its content: tool calls, or reasoning."""
+    tools: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def request(self) -> str:
+        return f"{self.prompt}\n\n{self.input}" if self.input else self.prompt
+
+    @property
+    def messages(self) -> list[Message]:
+        history = self.history or [{"role": "user", "content": self.request}]
+        return [*history, {"role": "assistant", "content": self.response} | (self.reply_fields or {})]
+
+    @property
+    def prompt_key(self) -> int:
+        """Equal for rows that give the model the same prompt, within one process."""
+        if self.shape == "text":
+            return hash(self.response.strip())
+        return hash(tuple(message["content"].strip() for message in self.messages[:-1]))
+
+    def with_messages(self, conversation: Sequence[Message], untaught: frozenset[int] = frozenset()) -> "Record":
+        *history, reply = conversation
+        fields = {key: value for key, value in reply.items() if key not in ("role", "content")}
+        return dataclasses.replace(
+            self, response=reply["content"], history=tuple(history), untaught=untaught, reply_fields=fields or None
+        )
 
 
 def read_records(path: Path, columns: Mapping[str, str] | None = None) -> Iterator[Record]:
-    """`columns` maps our names to the file's."""
-    renames = {column_name(theirs): ours for ours, theirs in (columns or {}).items()}
-
-    def renamed(cells: dict[str, Any]) -> dict[str, Any]:
-        mapped = {renames[name]: value for name, value in cells.items() if name in renames}
-        return {name: value for name, value in cells.items() if name not in renames} | mapped
-
-    def shape_of(cells: dict[str, Any]) -> str | None:
-        """Columns that the user mapped outrank ones that merely have our names."""
-        fitting = [shape for shape, needed in SHAPES.items() if needed <= set(cells)]
-        return max(fitting, key=lambda shape: len(SHAPES[shape] & set(renames.values())), default=None)
-
-    shape = None
-    try:
-        for where, cells, *_ in read_table(path, lambda names: shape_of(renamed(dict.fromkeys(names))) is not None):
-            row = Row(where, renamed(cells))
-            shape = shape or shape_of(row.cells)
-            if shape is None:
-                raise UserError(f"{where} has the columns {list(cells)}. {HINT}")
-            yield parse(row, shape)
-    except NoHeaderError as error:
-        raise UserError(f"{error} {HINT}") from None
-    require(shape, f"{path} has no rows.")
+    """One file's rows. `columns` maps our names to the file's."""
+    reader = Reader(Columns(columns or {}), RowNotes())
+    yield from reader.read([path])
+    reader.notes.require_no_bad_rows()
 
 
-def parse(row: Row, shape: str) -> Record:
+@dataclass(frozen=True)
+class Reader:
+    """Bad rows are passed over, and left in `notes` for the caller to report."""
+
+    columns: Columns
+    notes: RowNotes
+    encoding: str | None = None
+    columns_may_differ: bool = False
+    """The mapping was made for other data, so a file that has our own names needs none."""
+
+    def read(self, paths: Sequence[Path]) -> Iterator[Record]:
+        """The files are the shards of one table."""
+        rows = (row for path in paths for row in self._rows(path))
+        first = next(rows, None)
+        if first is None:
+            self.notes.require_no_bad_rows()
+            raise UserError(f"{paths[0]} has no rows.")
+        yield from _Table(self._columns_for(list(first.cells)), first, self.notes).records(rows)
+
+    def _columns_for(self, present: list[str]) -> Columns:
+        return self.columns.without(self.columns.unmatched(present)) if self.columns_may_differ else self.columns
+
+    def _rows(self, path: Path) -> Iterator[Row]:
+        def is_header(names: list[str]) -> bool:
+            return self._columns_for(names).shape(names) is not None
+
+        try:
+            yield from read_table(path, is_header, encoding=self.encoding, on_bad_row=self.notes.add_bad)
+        except NoHeaderError as error:
+            mapped = " ".join(f"{ours}={theirs}" for ours, theirs in self.columns.mapping.items())
+            raise UserError(f"{error} {HINT}" + f" It is now {mapped}." * bool(mapped)) from None
+        except EncodingError as error:
+            raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
+
+
+class _Table:
+    """One pass over rows that all have the shape of the first."""
+
+    def __init__(self, columns: Columns, first: Row, notes: RowNotes) -> None:
+        self.columns, self.first, self.notes = columns, first, notes
+        self.layouts: dict[tuple[str, ...], tuple[str | None, dict[str, str]]] = {}
+        self.unused_values: dict[str, set[str]] = collections.defaultdict(set)
+        self.shape = columns.shape(first.cells) or ""
+        parts = [*SHAPES[self.shape].needed, *SHAPES[self.shape].optional] if self.shape else []
+        self._require_matches(list(first.cells), but=parts)
+        require(self.shape, f"{first.where} has the columns {list(first.headings)}. {HINT}")
+        for ours, theirs in columns.mapping.items():
+            require(
+                ours in parts or not theirs, f"--data.columns {ours}={theirs}: rows of {self._needs} have no {ours}."
+            )
+
+    def records(self, rest: Iterator[Row]) -> Iterator[Record]:
+        count = 0
+        for rows in ([self.first], rest):
+            for row in rows:
+                count += 1
+                try:
+                    if record := self._record(row):
+                        yield record
+                except BadRow as error:
+                    self.notes.add_bad(row.where, str(error))
+        self._require_matches(list({name: None for names in self.layouts for name in names}))
+        for column, values in self.unused_values.items():
+            require(
+                not 1 < len(values) <= min(count // 2, MOST_LABELS),
+                f"{self.first.where.rpartition(', ')[0]}: the column {column!r} may be a label. To classify by it, "
+                f"give --data.columns label={column}. To model the text alone, give --data.columns label=.",
+            )
+
+    @property
+    def _needs(self) -> str:
+        return " and ".join(SHAPES[self.shape].needed)
+
+    def _require_matches(self, present: list[str], but: Sequence[str] = ()) -> None:
+        for ours, theirs in self.columns.unmatched(present).items():
+            message = (
+                f"--data.columns {ours}={theirs}: {self.first.where} has the columns {present}, and no {theirs!r}."
+            )
+            require(ours in but, message)
+
+    def _record(self, row: Row) -> Record | None:
+        names = tuple(row.cells)
+        if names not in self.layouts:
+            self.layouts[names] = self.columns.shape(names), self.columns.parts(self.shape, names)
+        shape, parts = self.layouts[names]
+        if shape not in (None, "text", self.shape):
+            needs = " and ".join(SHAPES[str(shape)].needed)
+            raise BadRow(f"it has {needs}, but the first row has only {self._needs}. Keep one shape to a file.")
+        cells = {part: row.cells[column] for part, column in parts.items()}
+        desirable = str(cells.get("desirable")).lower()
+        used = [column for part, column in parts.items() if part != "desirable" or desirable in ("true", "false")]
+        for heading, (name, value) in zip(row.headings, row.cells.items(), strict=True):
+            if name not in used and not is_blank(value):
+                self._note_unused(heading, value)
+        if desirable == "false" and str(cells.get("completion")).strip().lower() != "false":
+            self.notes.add(row.where, f"{parts['desirable']} is false, so the row is left out")
+            return None
+        return parse(Row(row.where, cells), self.shape, self.notes)
+
+    def _note_unused(self, heading: str, value: Any) -> None:
+        self.notes.unused_columns[heading] = None
+        may_be_label = self.shape == "text" and "label" not in self.columns.mapping and isinstance(value, str | int)
+        if may_be_label and len(self.unused_values[heading]) <= MOST_LABELS:
+            self.unused_values[heading].add(str(value)[:100])
+
+
+def parse(row: Row, shape: str, notes: RowNotes | None = None) -> Record:
+    """From cells that have our names."""
+    cells = row.cells
+
     def text(column: str, needed: bool = True) -> str:
-        value = _text(row.cells.get(column), f"{row.where}: {column}")
-        require(value.strip() or not needed, f"{row.where}: {column} is missing or empty.")
+        value = as_text(cells.get(column), column)
+        if needed and not value.strip():
+            raise BadRow(f"{column} is missing or empty.")
         return value
 
+    def turns(column: str, role: str) -> list[Turn]:
+        if messages.holds_messages(cells.get(column)):
+            return messages.read_turns(cells[column], column)
+        return [Turn({"role": role, "content": text(column)})]
+
+    if shape == "text":
+        return Record(row.where, shape, text("text"))
     if shape == "messages":
-        return _conversation(row)
-    if shape == "instruction":
-        prompt, extra, answer = text("instruction"), text("input", False), row.cells.get("answer")
-        return Record(row.where, shape, text("output"), prompt, extra, answer=answer if isinstance(answer, str) else "")
-    if shape == "prompt":
-        return Record(row.where, shape, text("completion"), text("prompt"))
-    return Record(row.where, shape, text("text"))
+        record, conversation = Record(row.where, shape, ""), messages.read_turns(cells.get("messages"), "messages")
+    elif shape == "prompt" and messages.holds_messages(cells.get("prompt")):
+        require_of_row(is_blank(cells.get("input")), "input cannot be added to a prompt that is a list of messages.")
+        context = [turn._replace(taught=False) for turn in turns("prompt", "user")]
+        record, conversation = Record(row.where, "messages", ""), context + turns("completion", "assistant")
+    else:
+        asks, replies = SHAPES[shape].needed
+        extra = text("input", needed=False)
+        prompt = text(asks, needed=not extra.strip())
+        if not prompt.strip():
+            prompt, extra = extra, ""
+        answer = text("label").strip() if shape == "label" else _scalar(cells.get("answer"))
+        record = Record(row.where, shape, answer if shape == "label" else text(replies), prompt, extra, answer)
+        if not any(map(cells.get, ("system", "history", "tools"))):
+            return record
+        conversation = [Turn(message) for message in record.messages]
+    conversation = messages.read_history(cells.get("history")) + conversation
+    system = text("system", needed=False)
+    if system.strip() and conversation and conversation[0].message != {"role": "system", "content": system}:
+        require_of_row(conversation[0].message["role"] != "system", "it has a system column and a system message.")
+        conversation.insert(0, Turn({"role": "system", "content": system}))
+    record = dataclasses.replace(record, tools=tuple(messages.read_tools(cells.get("tools"))))
+    is_one_exchange = record.prompt and len(conversation) == 2 and not record.tools
+    return record if is_one_exchange else _with_conversation(record, conversation, notes or RowNotes())
 
 
-def _text(value: Any, what: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool | int | float):
-        return json.dumps(value)
-    require(isinstance(value, str), f"{what} must be text, not a {type(value).__name__}.")
-    require(len(value) <= MAX_CELL_CHARACTERS, f"{what} is over the limit of {MAX_CELL_CHARACTERS:,} characters.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise UserError(f"{what} holds half of a surrogate pair, which is not a character.") from None
-    return value
+def _scalar(value: Any) -> str:
+    return "" if isinstance(value, list | dict) else as_text(value, "answer")
 
 
-def _content(value: Any, what: str) -> str:
-    """A string, or a list of parts as chat APIs log it."""
-    if not isinstance(value, list):
-        return _text(value, what)
-    all_text = all(isinstance(part, dict) and part.get("type") == "text" for part in value)
-    require(all_text, f"{what} has a part that is not text.")
-    return "".join(_text(part.get("text"), what) for part in value)
-
-
-def _conversation(row: Row) -> Record:
-    turns = row.cells.get("messages")
-    if isinstance(turns, str):  # A spreadsheet cell holds the list as JSON.
-        try:
-            turns = json.loads(turns)
-        except (ValueError, RecursionError):
-            raise UserError(f"{row.where}: messages is not valid JSON.") from None
-    if not (isinstance(turns, list) and all(isinstance(turn, dict) and turn.get("role") for turn in turns)):
-        raise UserError(f"{row.where}: messages must be a list of objects with a role and a content.")
-    messages = []
-    for number, turn in enumerate(turns, start=1):
-        what = f"{row.where}: message {number}"
-        role, content = _text(turn["role"], what).strip().lower(), _content(turn.get("content"), what)
-        require(role in ("system", "user", "assistant", "tool"), f"{what} has the unknown role {role!r}.")
-        for key in ("tool_calls", "function_call", "reasoning_content", "thinking"):
-            require(not turn.get(key), f"{what} has {key}, which is not implemented. Move it into the content.")
-        require(
-            turn.get("weight") in (None, 1, "1", "1.0"), f"{what} has a weight, but every reply is trained on alike."
-        )
-        may_be_empty = role in ("system", "tool") and "content" in turn
-        require(content.strip() or may_be_empty, f"{what}: content is missing or empty.")
-        messages.append({"role": role, "content": content})
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    require(replies and replies[-1] > 0, f"{row.where}: the conversation has no assistant reply.")
-    return Record(row.where, "messages", messages[replies[-1]]["content"], history=tuple(messages[: replies[-1]]))
+def _with_conversation(record: Record, turns: list[Turn], notes: RowNotes) -> Record:
+    replies = [index for index, turn in enumerate(turns) if index and turn.message["role"] == "assistant"]
+    require_of_row(replies, "the conversation has no assistant reply.")
+    taught = [index for index in replies if turns[index].taught]
+    require_of_row(taught, "every reply is marked as not to be trained on.")
+    if taught[-1] < len(turns) - 1:
+        notes.add(record.where, "the messages after the last reply that is taught are left out")
+    notes.unused_columns |= {f"messages.{key}": None for turn in turns for key in turn.unused_keys}
+    conversation = [turn.message for turn in turns[: taught[-1] + 1]]
+    messages.add_call_ids(conversation)
+    return record.with_messages(conversation, frozenset(replies) - frozenset(taught))

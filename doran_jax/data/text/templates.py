@@ -1,34 +1,49 @@
-"""Lays a record out as text. Training, evaluation and generation all come through here."""
+"""The layouts of a prompt. Training, evaluation, generation and export all come through here."""
 
-import datetime
-import functools
-import os
-import re
-from typing import Any
-
-import jinja2
+import json
 
 from doran_jax.config import Template
+from doran_jax.data.text.chat import ChatTemplate, Conversation
 from doran_jax.data.text.records import Record
-from doran_jax.errors import UserError, require
-
-Exchange = tuple[str, str]
-"""Text that the model is given, and the text that it should continue with."""
+from doran_jax.data.text.tokens import Tokens
+from doran_jax.errors import require
 
 # The prompt format of Stanford Alpaca, on which the commonsense benchmark is defined.
 ALPACA = (
     "Below is an instruction that describes a task{paired}. Write a response that appropriately completes the request."
     "\n\n### Instruction:\n{instruction}\n\n{input}### Response:\n"
 )
-TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
+JINJA = """\
+{%- set state = namespace(system="", text="") -%}
+{%- for message in messages -%}
+    {%- if message.role == "system" -%}
+        {%- set state.system = message.content + "\\n\\n" -%}
+    {%- elif message.role == "assistant" -%}
+        {%- set state.text = state.text + message.content + eos_token -%}
+    {%- else -%}
+        {%- set request = state.system + message.content -%}
+        {%- set state.system = "" -%}
+        {%- set state.text = state.text + (WITH_INPUT if message.input else WITHOUT_INPUT) -%}
+    {%- endif -%}
+{%- endfor -%}
+{%- if not state.text.startswith(OPENING) -%}
+    {{- OPENING + ("" if state.text.startswith(" ") else SPACE) -}}
+{%- endif -%}
+{{- state.text -}}
+"""
 
 
-def render_prompt(record: Record, template: Template, tokenizer: Any) -> str:
+def render_prompt(record: Record, template: Template, chat: ChatTemplate) -> str:
     if template == "chat":
-        return _chat(tokenizer, _history(record), record.where, add_generation_prompt=True)
-    require(not record.history, f"{record.where} is a conversation, but this run's template is {template}, not chat.")
+        conversation = Conversation(record, chat)
+        return conversation.exchange(0, len(conversation.replies) - 1)[0]
+    require(
+        not record.history,
+        f"{record.where} has a system message, tools or earlier turns, which the {template} template cannot show. "
+        "They need --data.template chat.",
+    )
     if template == "plain":
-        return _request(record)
+        return record.request
     return ALPACA.format(
         paired=", paired with an input that provides further context" if record.input else "",
         instruction=record.prompt,
@@ -36,72 +51,25 @@ def render_prompt(record: Record, template: Template, tokenizer: Any) -> str:
     )
 
 
-def render(record: Record, template: Template, tokenizer: Any) -> list[list[Exchange]]:
-    """The sequences that teach a record's responses; the last exchange of the last one is `record.response`.
+def as_chat_template(template: Template, tokens: Tokens) -> str:
+    """Jinja for `alpaca` or `plain`, under which a user's message gets the token ids that it has as our prompt."""
 
-    There is one sequence, unless the chat template rewrites earlier turns as a conversation grows (Qwen3's does).
-    Then each reply is taught after the history that it would really follow.
-    """
-    if record.shape == "text":
-        return [[("", record.response)]]
-    if template != "chat":
-        return [[(render_prompt(record, template, tokenizer), record.response)]]
-    messages = [*_history(record), {"role": "assistant", "content": record.response}]
-    sequences: list[list[Exchange]] = []
-    so_far = ""
-    for turn in range(1, len(messages)):
-        if messages[turn]["role"] != "assistant":
-            continue
-        before = _chat(tokenizer, messages[:turn], record.where, add_generation_prompt=True)
-        reply = _reply(tokenizer, messages[: turn + 1], before, record.where)
-        if not (sequences and before.startswith(so_far)):
-            sequences.append([])
-            so_far = ""
-        sequences[-1].append((before[len(so_far) :], reply))
-        so_far = before + reply
-    return sequences
-
-
-def _reply(tokenizer: Any, messages: list[dict[str, Any]], prompt: str, where: str) -> str:
-    """The last message as it continues `prompt`, through its end-of-turn token."""
-    content, whole = messages[-1]["content"], _chat(tokenizer, messages, where, add_generation_prompt=False).rstrip()
-    if whole.startswith(prompt) and "".join(content.split()) in "".join(whole.split()):
-        return whole[len(prompt) :]
-    # Once a reply follows, Mistral's template drops the system prompt, and DeepSeek-R1's drops the reasoning and the
-    # <think> that its prompt ends in. So the reply is framed as that of a bare exchange is.
-    question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "\0"}
-    asked = _chat(tokenizer, [question], where, add_generation_prompt=True)
-    answered = _chat(tokenizer, [question, answer], where, add_generation_prompt=False).rstrip()
-    shared = len(os.path.commonprefix([asked, answered]))  # noqa: RUF071
-    opening, found, closing = answered[shared:].partition(answer["content"])
-    require(found, f"{where}: the model's chat template leaves out the assistant's reply.")
-    return opening + content.strip().removeprefix(asked[shared:].strip()).lstrip() + closing
-
-
-def _request(record: Record) -> str:
-    return f"{record.prompt}\n\n{record.input}" if record.input else record.prompt
-
-
-def _history(record: Record) -> list[dict[str, Any]]:
-    return list(record.history) or [{"role": "user", "content": _request(record)}]
-
-
-def _chat(tokenizer: Any, messages: list[dict[str, Any]], where: str, add_generation_prompt: bool) -> str:
-    require(
-        tokenizer.chat_template, f"{where} needs a chat template, and this model has none. Use its instruct version."
-    )
-    template = _with_fixed_date(tokenizer.get_chat_template())
-    try:
-        return tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=add_generation_prompt
+    def expression(extra: str) -> str:
+        literal = json.dumps(
+            render_prompt(Record("", "prompt", "", "\1", extra), template, ChatTemplate(tokens.tokenizer))
         )
-    except jinja2.TemplateError as error:
-        raise UserError(f"{where}: the model's chat template refuses this conversation: {error}") from None
+        return literal.replace("\\u0001", '" + request + "').replace("\\u0002", '" + message.input + "')
 
-
-@functools.cache
-def _with_fixed_date(template: str) -> str:
-    """Today's would change the data between a run and its resumption. Transformers lets no caller replace the clock."""
-    return re.sub(
-        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template
-    )
+    opening = "".join(tokens.tokenizer.convert_ids_to_tokens(tokens.opening))
+    # SentencePiece puts a space before a text, but some versions put none after a BOS that is written out.
+    needs_space = tokens.ids([f"{opening}a"]) != [tokens.opening + tokens.ids(["a"])[0]]
+    parts = {
+        "WITHOUT_INPUT": expression(""),
+        "WITH_INPUT": expression("\2"),
+        "OPENING": json.dumps(opening, ensure_ascii=False),
+        "SPACE": json.dumps(" " * needs_space),
+    }
+    jinja = JINJA
+    for name, part in parts.items():
+        jinja = jinja.replace(name, part)
+    return jinja
