@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import scipy.special
 import tiny
 import torch
 
+import doran_jax
 from doran_jax.tasks import answer_scores
 from doran_jax.tasks.class_scores import class_scores
 
@@ -97,3 +99,34 @@ def test_a_final_answer_is_the_last_match_and_numbers_compare_by_value():
     assert answer_scores.final_answer("#### 1\nno, #### 1,200.", answer_scores.GSM8K_PATTERN) == "1,200."
     assert answer_scores.same_final_answer("1,200.", "1200.0") and not answer_scores.same_final_answer("1,2", "12")
     assert answer_scores.default_pattern(["a\n#### 1", "#### Title\ntext"]) is None
+
+
+def test_predict_keeps_every_row_and_column(classifier, tmp_path, capsys):
+    rows = [("ID", "Message", "prediction"), ("007", "yy", "a, b"), ("008", "", ""), ("009", "zzz", "=1")]
+    table, lines = (
+        write_csv(tmp_path / "new.csv", rows),
+        tiny.write_rows(tmp_path / "new.jsonl", [{"text": "x", "n": 2}]),
+    )
+    capsys.readouterr()
+    message = tiny.refusal("predict", "--run", classifier, "--top-k", 3, tmp_path / "absent.csv", table)
+    assert "2 of 4 got no label" in message and "new.csv, line 3: text is missing" in message
+    _, *printed = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert [(row["ID"], row["Message"], row["input_prediction"]) for row in printed] == rows[1:]
+    assert [row["prediction"] for row in printed] == ["card_lost", "", "cash_back"]
+    assert sum(float(printed[0][f"probability{rank}"]) for rank in ("", "_2", "_3")) == pytest.approx(1)
+    tiny.doran("predict", "--run", classifier, "--json", lines)
+    assert json.loads(capsys.readouterr().out).items() > {"text": "x", "n": 2, "prediction": "card"}.items()
+
+
+def test_a_metric_of_the_users_own(classifier):
+    evaluation = doran_jax.load_run(classifier).evaluate(
+        metrics={"same_start": lambda said, right: said[:3] == right[:3]}
+    )
+    assert evaluation.results["same_start"] == 6 / 7 and evaluation.predictions[5]["same_start"] == 0
+
+
+def test_the_report_shows_the_confusions_and_the_mistakes(classifier, tmp_path):
+    run = shutil.copytree(classifier, tmp_path / "run")
+    tiny.doran("report", run)
+    assert (run / "report/confusion.csv").read_text().splitlines()[3] == "cash_back,1,0,2"
+    assert "| xx | cash\\_back | card |" in (run / "report/index.md").read_text()

@@ -56,6 +56,14 @@ def test_a_stock_classifier_predicts_as_in_transformers(photos, tmp_path, capsys
     named = [line.split("\t")[0] for line in capsys.readouterr().out.splitlines()]
     assert named == list(map(str, sorted(photos.glob("test/*/*.png"))))
 
+    (tmp_path / "broken.png").write_bytes(b"")
+    command = ["predict", "--model", folder, "--dtype", "float32", "--top-k", 2, "--json"]
+    assert "broken.png is damaged" in tiny.refusal(*command, tmp_path / "broken.png", *files)
+    broken, *rows = (json.loads(line) for line in capsys.readouterr().out.splitlines())
+    tops = [[each["probability"] for each in row["top"]] for row in rows]
+    np.testing.assert_allclose(tops, -np.sort(-expected), atol=1e-5)
+    assert "prediction" not in broken
+
 
 @pytest.mark.parametrize(
     "extra", [[], ["--data.image-size", 24, "--data.augment"]], ids=["plain", "resized-and-cropped"]
@@ -96,6 +104,10 @@ def test_confusion_rows_are_true_classes_and_a_missing_class_shifts_no_label(vis
     results = json.loads((tmp_path / "run/results.json").read_text())
     assert results["confusion_matrix"] == [[0, 0, 0], [0, 2, 0], [2, 0, 2]]
     assert results["accuracy_per_class"] == {"dark green": 1, "red": 0.5}
+    tiny.doran("report", tmp_path / "run")
+    assert (tmp_path / "run/report/mistakes.csv").read_text().count(",red,blue,") == 2
+    pixels = np.asarray(Image.open(tmp_path / "run/report/mistakes.png").convert("RGB"), int)
+    assert (pixels[..., 2] - pixels[..., 0] > 80).mean() > 0.1, "The thumbnails are of the blue images."
 
 
 def test_bad_images_and_labels_are_named_before_training(vision_flags, tmp_path):

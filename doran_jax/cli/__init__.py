@@ -11,7 +11,7 @@ COMMANDS = {
     "plan": ("train:plan", "Show parameters, memory and data without loading weights"),
     "eval": ("use:evaluate", "Evaluate a run, a model or a PEFT adapter"),
     "generate": ("use:generate", "Answer prompts with a run"),
-    "predict": ("use:predict", "Classify images with a run"),
+    "predict": ("predict:predict", "Label images, or the rows of a table, with a run"),
     "prepare": ("train:prepare", "Download and convert a TFDS, VTAB-1K or FGVC dataset"),
     "export": ("use:export", "Write a PEFT adapter or a merged model"),
     "sweep": ("studies:sweep", "Tune and compare settings over tasks and seeds"),

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,7 +12,7 @@ import tyro
 
 from doran_jax.cli.flags import parse
 from doran_jax.config import ClusterConfig, Config, DType, MeshConfig, Protocol, Template
-from doran_jax.errors import require
+from doran_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,26 @@ class Subject:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(Subject):
+class ReadsData(Subject):
+    max_length: int | None = None
+    columns: tuple[str, ...] | None = None
+    """Your names for the columns, such as prompt=Question completion=Answer."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8, such as cp1252 or utf-16."""
+
+    def adjust(self, config: Config) -> Config:
+        config = super().adjust(config)
+        data = config.data.with_given(max_length=self.max_length, columns=self.columns)
+        keeps_encoding = self.encoding is None and not self.has_new_data
+        return config.with_given(data=data if keeps_encoding else dataclasses.replace(data, encoding=self.encoding))
+
+    @property
+    def has_new_data(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(ReadsData):
     """Evaluate a run, or any model with or without a PEFT adapter. Unset flags keep the run's own settings."""
 
     data: str | None = None
@@ -66,32 +86,51 @@ class Evaluate(Subject):
     limit: int | None = None
     """Score a seeded sample of this many rows of each task; 0 scores all of them."""
     batch_size: int | None = None
-    max_length: int | None = None
-    columns: tuple[str, ...] | None = None
-    """Your names for the columns, such as prompt=Question completion=Answer."""
+    skip_bad_rows: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Leave out and count the rows and images that cannot be used, rather than stop."""
     exact_match: bool | None = None
     """Decode an answer to each free-form row."""
+    answer_pattern: str | None = None
+    """A regular expression whose last match is the final answer."""
+    every_turn: tyro.conf.FlagCreatePairsOff[bool] = False
+    """Decode and score each reply of a conversation, not only the last."""
+    max_new_tokens: int | None = None
+    """Of a decoded answer."""
+
+    @property
+    def has_new_data(self) -> bool:
+        return bool(self.data)
 
     def adjust(self, config: Config) -> Config:
         config = super().adjust(config)
-        scoring = config.eval.with_given(
-            protocols=self.protocols, batch_size=self.batch_size, exact_match=self.exact_match
-        )
+        names = ("protocols", "batch_size", "exact_match", "answer_pattern", "max_new_tokens")
+        scoring = config.eval.with_given(**{name: getattr(self, name) for name in names})
+        scoring = scoring.with_given(every_turn=self.every_turn or None)
         scoring = scoring if self.limit is None else dataclasses.replace(scoring, limit=self.limit or None)
-        data = config.data.with_given(eval=self.data, max_length=self.max_length, columns=self.columns)
+        data = config.data.with_given(eval=self.data, skip_bad_rows=self.skip_bad_rows or None)
         data = dataclasses.replace(data, validate=False) if self.data else data
         return config.with_given(eval=scoring, data=data)
 
 
 def evaluate(flags: list[str]) -> None:
-    options = parse(Evaluate, "eval", flags)
+    try:
+        _evaluate(parse(Evaluate, "eval", flags))
+    except UserError as error:  # Messages name flags as `doran train` spells them.
+        in_sections = r"--(?:data|eval)\.(?=columns|encoding|max-length|skip-bad-rows|template|answer-pattern)"
+        raise UserError(re.sub(in_sections, "--", str(error))) from None
+
+
+def _evaluate(options: Evaluate) -> None:
     run = options.open()
     from doran_jax.runs.evaluation import evaluate_into
     from doran_jax.runs.folder import RunFolder
 
     folder = RunFolder(options.workdir or options.run or f"runs/eval-{Path(str(options.peft or options.model)).name}")
     folder.require_writable()
-    evaluation = evaluate_into(folder, run, run.held_out_data(), "eval")
+    held_out = run.held_out_data()
+    for note in run.task.data_notes():
+        log.info(note)
+    evaluation = evaluate_into(folder, run, held_out, "eval")
     log.info(f"{evaluation.summary}\nSaved to {folder.results}.")
 
 
@@ -129,22 +168,6 @@ def generate(flags: list[str]) -> None:
         log.info(json.dumps(row, ensure_ascii=False) if options.json else answer)
         if answer.cut and not options.json:
             log.warning(f"Answer {number} was cut at --max-new-tokens {options.max_new_tokens}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Predict(Subject):
-    """Classify image files, or folders of them. Prints each file, its label and that label's probability."""
-
-    images: tyro.conf.Positional[tuple[str, ...]]
-    json: bool = False
-    """Print one JSON object for each image."""
-
-
-def predict(flags: list[str]) -> None:
-    options = parse(Predict, "predict", flags)
-    for row in options.open().predict(options.images):
-        line = "{image}\t{prediction}\t{probability:.3f}".format(**row)
-        log.info(json.dumps(row, ensure_ascii=False) if options.json else line)
 
 
 @dataclass(frozen=True)

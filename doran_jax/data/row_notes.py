@@ -42,11 +42,20 @@ class RowNotes:
 
     def lines(self) -> list[str]:
         lines = [f"Unused columns: {', '.join(map(repr, self.unused_columns))}."] if self.unused_columns else []
-        for remark, places in self.remarks.items():
-            lines.append(f"In {_rows(len(places))}, {remark} ({_listed(places, MOST_NOTED_ROWS_LISTED)}).")
+        lines += self.remark_lines()
         if self.bad:
             lines += [f"Skipped {self._bad_count}:", *(f"  {line}" for line in self._bad_lines(MOST_NOTED_ROWS_LISTED))]
         return lines
+
+    def remark_lines(self) -> list[str]:
+        return [
+            f"In {_rows(len(places))}, {remark} ({_listed(places, MOST_NOTED_ROWS_LISTED)})."
+            for remark, places in self.remarks.items()
+        ]
+
+    def errors(self) -> dict[str, str]:
+        """A message for each bad row, by its place."""
+        return {where: _located(where, cause) for cause, places in self.bad.items() for where in places}
 
     @property
     def _bad_count(self) -> str:
@@ -54,12 +63,14 @@ class RowNotes:
 
     def _bad_lines(self, most_places: int) -> list[str]:
         causes = itertools.islice(self.bad.items(), MOST_CAUSES_LISTED)
-        lines = [
-            cause if cause.startswith(next(iter(places))) else f"{_listed(places, most_places)}: {cause}"
-            for cause, places in causes
-        ]
+        lines = [_located(_listed(places, most_places), cause) for cause, places in causes]
         others = len(self.bad) - len(lines)
         return lines + [f"And {others:,} other faults."] * (others > 0)
+
+
+def _located(where: str, cause: str) -> str:
+    """The fault of a whole file names it already."""
+    return cause if cause.startswith(where) else f"{where}: {cause}"
 
 
 def _rows(count: int) -> str:

@@ -1,11 +1,12 @@
 """Opening a stored run, or any model with or without a PEFT adapter, for use."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from doran_jax.ops import allocator
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
 from doran_jax.runs.layout import Layout
+from doran_jax.tasks.answer_scores import Metric, with_metrics
 from doran_jax.tasks.generation import Answer
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
@@ -63,10 +65,17 @@ class Run:
         require(held_out is not None, "There is no evaluation data. Give --data.")
         return held_out
 
-    def evaluate(self, held_out: Any = None, resumable: Resumable = UNSAVED) -> Evaluation:
+    def evaluate(
+        self, held_out: Any = None, resumable: Resumable = UNSAVED, metrics: Mapping[str, Metric] | None = None
+    ) -> Evaluation:
+        """Each of `metrics` takes a prediction and its expected answer, and its mean is added to the results."""
         held_out = self.held_out_data() if held_out is None else held_out
+        task = copy.copy(self.task)
+        if metrics:
+            task.config = task.config.with_settings({"eval.exact_match": True})
         with self._running() as params:
-            return self.task.evaluate(params, held_out, resumable)
+            evaluation = task.evaluate(params, held_out, resumable)
+        return with_metrics(evaluation, metrics) if metrics else evaluation
 
     def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[Answer]:
         """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
@@ -78,13 +87,16 @@ class Run:
         with self._running() as params:
             return self.task.generate(params, prompts, settings, batch_size, seed)
 
-    def predict(self, images: Sequence[str]) -> list[dict[str, Any]]:
-        """For image files or folders: each one's `image` name, its `prediction`, and that label's `probability`."""
-        if not isinstance(self.task, VisionTask):
-            raise UserError("This is not an image classifier. Use `doran generate`.")
-        require(images and not isinstance(images, str), "Give a list of one or more image files.")
+    def predict(self, files: Sequence[str], top_k: int = 1) -> list[dict[str, Any]]:
+        """For each image, or each row of a table: its `prediction` and that label's `probability`, or an `error`.
+
+        An image's name is `image`, and a row keeps its columns. With `top_k`, `top` lists the likeliest labels.
+        """
+        require(self.task.metadata.get("labels"), "This is not a classifier. Use `doran generate`.")
+        require(files and not isinstance(files, str), "Give a list of one or more files.")
+        assert isinstance(self.task, LanguageTask | VisionTask)
         with self._running() as params:
-            return self.task.predict(params, images)
+            return self.task.predict(params, files, top_k)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Tree]:

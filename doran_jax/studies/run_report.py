@@ -8,7 +8,10 @@ import numpy as np
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 
+from doran_jax.config import DataConfig
+from doran_jax.files import read_json
 from doran_jax.runs.folder import RunFolder
+from doran_jax.studies.classifier_report import describe_classifier
 from doran_jax.studies.page import Page
 from doran_jax.training.metrics import read_journal
 
@@ -25,7 +28,7 @@ def describe_run(page: Page, folder: RunFolder, record: dict[str, Any]) -> None:
         "Method": f"{config['adapter']['method']}, rank {config['adapter']['rank']}",
         "Learning rate": config["optim"]["learning_rate"],
         "Steps": f"{steps[-1]['step'] if steps else 0} of {record['steps']}",
-        **{f"Held-out {name}": f"{results[name]:.4f}" for name in ("loss", "accuracy") if name in results},
+        **{f"Held-out {name}": f"{results[name]:.4f}" for name in ("loss", "accuracy", "chrf") if name in results},
     }
     page.table("summary", ["Run", folder.path.name], list(facts.items()))
     if steps:
@@ -42,9 +45,17 @@ def describe_run(page: Page, folder: RunFolder, record: dict[str, Any]) -> None:
         names = [name for name in validated[-1] if name.startswith("eval_")]
         rows = [[row["step"], *(f"{row.get(name, np.nan):.4f}" for name in names)] for row in validated]
         page.table("validation", ["Step", *names], rows)
+    if "majority" in results and (predictions := _predictions_of(folder, results)):
+        describe_classifier(page, record["facts"]["labels"], predictions, DataConfig(**config["data"]))
     if moments := read_journal(folder.layers):
         page.heading("Layers")
         _layers(page, moments)
+
+
+def _predictions_of(folder: RunFolder, results: dict[str, Any]) -> list[dict[str, Any]]:
+    """A later evaluation moves them to `earlier/N`."""
+    paths = [folder.results, *folder.earlier.glob(f"*/{folder.results.name}")]
+    return read_journal(next(path for path in paths if read_json(path) == results).parent / folder.predictions.name)
 
 
 def _curve(axes: Any, steps: np.ndarray, values: np.ndarray) -> None:

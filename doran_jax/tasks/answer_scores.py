@@ -4,10 +4,16 @@ import decimal
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+from doran_jax.errors import require
+from doran_jax.tasks.task import Evaluation
+
 GSM8K_PATTERN = r"#### *(.+)"
+
+Metric = Callable[[str, str], float]
 
 
 def without_reasoning(text: str) -> str:
@@ -52,6 +58,19 @@ def _json_values(text: str) -> tuple[list[Any], str]:
         values.append({key: inner for key, inner in value.items() if key != "id" or not is_call})
         rest, position = rest + text[position:start], end
     return values, "".join((rest + text[position:]).split())
+
+
+def with_metrics(evaluation: Evaluation, metrics: Mapping[str, Metric]) -> Evaluation:
+    require(evaluation.predictions, "These rows have no answers for a metric to score.")
+    taken = metrics.keys() & {*evaluation.results, *evaluation.predictions[0]}
+    require(not taken, f"The results have {sorted(taken)} already. Give the metric another name.")
+    predictions = [
+        line | {name: float(metric(line["prediction"], line["answer"])) for name, metric in metrics.items()}
+        for line in evaluation.predictions
+    ]
+    means = {name: fmean(line[name] for line in predictions) for name in metrics}
+    summary = evaluation.summary + "".join(f"\n{name}: {mean:.4f}" for name, mean in means.items())
+    return Evaluation(evaluation.results | means, predictions, summary)
 
 
 def chrf(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> float:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from jaxtyping import Array
 
 from doran_jax.data import splits, subsets
 from doran_jax.data.order import sample
+from doran_jax.data.row_notes import RowNotes
 from doran_jax.data.text.corpus import Corpus
 from doran_jax.data.text.dataset import TextDataset, survey
 from doran_jax.data.text.encoding import Encoder
@@ -19,12 +21,13 @@ from doran_jax.data.text.records import Record
 from doran_jax.data.text.sources import TextSource
 from doran_jax.data.text.templates import as_chat_template
 from doran_jax.data.text.tokenizer_files import TOKENIZER_FILES, copy_tokenizer
-from doran_jax.errors import require
+from doran_jax.data.text.unlabelled import NewRow, read_new_rows
+from doran_jax.errors import UserError, require
 from doran_jax.files import write_json
 from doran_jax.hub.source import Source
 from doran_jax.models.sampling import Decoding
 from doran_jax.ops.capacity import device_memory
-from doran_jax.tasks import language_evaluation
+from doran_jax.tasks import class_scores, language_evaluation
 from doran_jax.tasks.generation import Answer, Generator
 from doran_jax.tasks.label_scoring import LabelTree, label_log_probs
 from doran_jax.tasks.packed_text import PackedText, entry_log_probs, score
@@ -33,7 +36,10 @@ from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.task import Evaluation, Task
 from doran_jax.trees import Tree
 
+log = logging.getLogger(__name__)
+
 METADATA_FILE = "doran_template.json"
+ADDED_COLUMNS = ("prediction", "probability", "top", "error")
 
 
 class LanguageTask(Task):
@@ -159,11 +165,39 @@ class LanguageTask(Task):
         heading += f", {results['overlap']} of whose prompts were trained on" if results["overlap"] else ""
         return Evaluation(results | scores.results, scores.predictions, f"{heading}.{scores.summary}")
 
-    def _label_log_probs(self, params: Tree, prompts: list[np.ndarray], resumable: Resumable) -> np.ndarray:
+    def predict(self, params: Tree, paths: Sequence[str], top: int = 1) -> list[dict[str, Any]]:
+        """A row or a file that cannot be read gets an `error` in place of a prediction."""
+        notes, rows = RowNotes(skip_bad_rows=True), []
+        longest = max(self.dataset.words.values(), key=len)
+        for path in paths:
+            try:
+                rows += read_new_rows(Path(path), self.config.data, longest, notes)
+            except UserError as error:
+                notes.add_bad(path, str(error))
+                rows.append(NewRow(path, {}, None))
+        encoded = self.encoder.encode((row.record for row in rows if row.record), notes)
+        prompts = {id(each.record): each.examples[-1].tokens[: each.examples[-1].response_start] for each in encoded}
+        log_probs = dict(zip(prompts, self._label_log_probs(params, list(prompts.values()), UNSAVED), strict=True))
+        errors, lines = notes.errors(), []
+        for line in notes.remark_lines():
+            log.warning(line)
+        for row in rows:
+            scores = log_probs.get(id(row.record))
+            ours = {"error": errors[row.where]} if scores is None else class_scores.ranked(self.labels, scores, top)
+            lines.append(
+                {f"input_{name}" if name in ADDED_COLUMNS else name: v for name, v in row.cells.items()} | ours
+            )
+        return lines
+
+    @functools.cached_property
+    def label_tokens(self) -> list[list[int]]:
+        """Each label as it is taught, with its end token."""
         records = (Record(f"The label {label!r}", "label", words, "?") for label, words in self.dataset.words.items())
         examples = [encoded.examples[-1] for encoded in self.encoder.encode(records)]
-        tree = LabelTree([example.tokens[example.response_start :].tolist() for example in examples])
-        return label_log_probs(self.model(), params, prompts, tree, resumable)
+        return [example.tokens[example.response_start :].tolist() for example in examples]
+
+    def _label_log_probs(self, params: Tree, prompts: list[np.ndarray], resumable: Resumable) -> np.ndarray:
+        return label_log_probs(self.model(), params, prompts, LabelTree(self.label_tokens), resumable)
 
     def generator(self, params: Tree, batch_size: int, resumable: Resumable = UNSAVED) -> Generator:
         tokenizer, capacity = self.encoder.tokenizer, device_memory(self.config.compute)

@@ -153,7 +153,7 @@ class VisionTask(Task):
         labels, notes = self.metadata["labels"], RowNotes(skip_bad_rows=True)
         images = ImageSet.of_files(((file, labels[0]) for path in paths for file in image_files(Path(path))), labels)
         loader = ImageLoader(images, range(len(images.names)), labels, self.preprocessing, True, notes)
-        lines = {name: {"image": name, "error": cause} for cause, names in notes.bad.items() for name in names}
+        lines = {name: {"image": name, "error": error} for name, error in notes.errors().items()}
         if len(loader):
             log_probs = score(self.model(), params, loader, self.row_length)
             lines |= {line["image"]: line for line in self._predictions(loader, log_probs, top)}

@@ -42,10 +42,8 @@ def open_split(source: str, role: str, config: DataConfig) -> ImageSet:
 
 
 def image_files(path: Path) -> list[Path]:
-    """A file itself, or the images at any depth in a folder."""
-    files = _images_under(path) if path.is_dir() else [path]
-    require(files, f"{path} holds no images.")
-    return files
+    """The images at any depth in a folder. Anything else stands for itself, and fails when it is read."""
+    return (_images_under(path) if path.is_dir() else []) or [path]
 
 
 def _splits(root: Path) -> dict[str, Path]:

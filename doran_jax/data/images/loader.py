@@ -46,7 +46,7 @@ class ImageLoader:
                 contents = images.read(chosen[position])
                 image = decode(contents, name)
             except (UserError, OSError) as error:
-                return str(error) if isinstance(error, UserError) else f"{name} cannot be read: {error.strerror}."
+                return str(error) if isinstance(error, UserError) else f"{name} is not an image: {error.strerror}."
             pixels = None
             if position < room:
                 is_small = image.width * image.height < preprocessing.size**2

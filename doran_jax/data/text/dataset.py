@@ -73,9 +73,11 @@ class TextDataset:
         self.notes = RowNotes(config.skip_bad_rows)
         self.columns = Columns(({"label": ""} if is_stored and not labels else {}) | config.column_names)
         self.source = functools.cache(TextSource)
+        self._is_training = False
         self._trained_keys: array.array[int] | None = None
 
     def training_records(self) -> Iterator[Record]:
+        self._is_training = True
         self._trained_keys = keys = array.array("q")
         for record in self._training_records(self.notes):
             keys.append(record.prompt_key)
@@ -103,10 +105,10 @@ class TextDataset:
         return int(np.isin([record.prompt_key for record in records], self._trained_keys).sum())
 
     def lines(self) -> list[str]:
-        unread = self.source(self._train).unread_files() if self.config.train else []
+        unread = self.source(self._train).unread_files() if self._is_training else []
         unread = [file for file in unread if file != self.config.eval]
         lines = [f"Not read, as they are named for no split: {', '.join(unread[:10])}."] if unread else []
-        if self.words:
+        if self.words and self._is_training:
             label, words = next(iter(self.words.items()))
             lines += [
                 f"Classifying into {len(self.words)} labels, taught as words: {label!r} is {words!r}. "
