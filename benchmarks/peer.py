@@ -36,6 +36,7 @@ class Job:
     train_on_prompt: bool = False
     sort: bool = True
     compile: bool = False
+    dtype: str = "bfloat16"
 
 
 def with_dora(model, job, **options):
@@ -53,7 +54,7 @@ def padded(sequences):
 
 def text(job):
     """The model, and a function that accumulates one step's gradient and counts its work."""
-    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.bfloat16), job)
+    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype), job)
     data = DataConfig(max_length=job.max_length, train_on_prompt=job.train_on_prompt)
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(job.model), "alpaca", data)
     corpus = Corpus(encoder.encode(read_records(job.data)))
@@ -77,7 +78,7 @@ def text(job):
 def vision(job):
     images = open_images(str(job.data), "train")
     model = transformers.ViTForImageClassification.from_pretrained(
-        job.model, num_labels=len(images.classes), dtype=torch.bfloat16
+        job.model, num_labels=len(images.classes), dtype=job.dtype
     )
     processor = transformers.AutoImageProcessor.from_pretrained(job.model)
     model = with_dora(model, job, modules_to_save=["classifier"])
@@ -87,7 +88,9 @@ def vision(job):
         for part in np.split(indices, range(micro_batch, len(indices), micro_batch)):
             pixels = processor([Image.open(images.names[index]) for index in part], return_tensors="pt").pixel_values
             labels = torch.tensor([images.classes.index(images.labels[index]) for index in part], device=DEVICE)
-            (model(pixels.to(DEVICE, torch.bfloat16), labels=labels).loss * len(part) / len(indices)).backward()
+            (
+                model(pixels.to(DEVICE, getattr(torch, job.dtype)), labels=labels).loss * len(part) / len(indices)
+            ).backward()
         return {"examples": len(indices)}
 
     return model, backward
@@ -108,6 +111,8 @@ def main(job):
         return counts | {"seconds": time.perf_counter() - start}
 
     timed(1, job.micro_batches[0])
+    if job.steps == 1:
+        return print(json.dumps({"first_step_ended": time.time()}))
     print(json.dumps({size: [timed(step, size) for step in range(2, job.steps + 1)] for size in job.micro_batches}))
 
 

@@ -15,7 +15,7 @@ from benchmarks.training import Workload
 
 Case = Literal[
     "mixture", "long", "vision", "evaluate", "generate", "overhead",
-    "response-only", "seven-targets", "rank-8", "rank-128", "wide", "waiting",
+    "response-only", "seven-targets", "rank-8", "rank-128", "wide", "waiting", "first-step", "one-long-row",
 ]  # fmt: skip
 
 
@@ -30,8 +30,10 @@ class Options:
     """An image folder or list. Without it, JPEGs of noise are made."""
     model: str = "HuggingFaceTB/SmolLM2-135M"
     vision_model: str = "google/vit-base-patch16-224-in21k"
+    dtype: str = "bfloat16"
+    """Of both sides in training. On a CPU with no bfloat16 instructions, float32 is the peer's best."""
     steps: int = 9
-    """Enough that the median is not moved by the first use of a half-filled micro-batch, which takes a second more."""
+    """Enough that the median is not moved by the step that compiles a half-filled micro-batch."""
     rounds: int = 2
     """For each case of the table of targets. The cases that vary the mixture get one."""
     try_compile: bool = False
@@ -41,7 +43,7 @@ class Options:
 class Benchmark:
     def __init__(self, options, scratch):
         self.options, self.scratch = options, scratch
-        self.mixture = Workload(options.model, self.rows("train", 2000))
+        self.mixture = Workload(options.model, self.rows("train", 2000), dtype=options.dtype)
 
     def rows(self, split, count):
         rows = workloads.commonsense_rows(self.options.commonsense, split, count)
@@ -56,7 +58,7 @@ class Benchmark:
             images = (
                 options.images.resolve() if options.images else workloads.noise_images(self.scratch / "images", 160)
             )
-            return Workload(options.vision_model, images, rank=8, dropout=0, unit="examples")
+            return Workload(options.vision_model, images, rank=8, dropout=0, unit="examples", dtype=options.dtype)
         if case == "wide":
             model = workloads.random_model(
                 self.scratch / "wide", workloads.llama_shape(2048, 5632, 2, 16) | {"tie_word_embeddings": True}
@@ -127,6 +129,14 @@ class Benchmark:
             elif case == "overhead":
                 ratio = run("benchmarks.step", "overhead", *self.mixture.flags()).json
                 print("  DoRAN's step takes {median:.3f}x LoRA's ({least:.3f} to {most:.3f})".format(**ratio))
+            elif case == "first-step":
+                training.first_step(self.mixture, options.rounds)
+            elif case == "one-long-row":
+                rows = workloads.long_rows(3000, 24)
+                short = workloads.write(self.scratch / "short.jsonl", rows)
+                mixed = workloads.write(self.scratch / "mixed.jsonl", rows[1:] + workloads.long_rows(1, 2048))
+                workload = dataclasses.replace(self.mixture, data=short, max_length=2048)
+                training.one_long_row(workload, mixed, options.steps)
             elif case == "waiting":
                 self.waiting()
             else:

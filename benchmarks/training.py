@@ -1,5 +1,8 @@
 """One training workload through `doran train` and through PEFT, in turns."""
 
+import statistics
+import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,10 +22,12 @@ class Workload:
     micro_batches: tuple[int, ...] = (2, 4, 8)
     """What the peer may choose from."""
     unit: str = "tokens"
+    dtype: str = "bfloat16"
 
     def flags(self):
         return [
             *("--model", self.model, "--data.train", self.data, "--batch-size", self.batch_size),
+            *("--dtype", self.dtype),
             *("--adapter.rank", self.rank, "--adapter.dropout", self.dropout, "--adapter.targets", *self.targets),
             *("--data.max-length", self.max_length, *["--data.train-on-prompt"] * self.train_on_prompt),
         ]
@@ -37,6 +42,29 @@ class Workload:
 def best_micro_batch(workload):
     sizes = workload.micro_batches
     return int(fastest(workload.peer(3, sizes).json, workload.unit)) if len(sizes) > 1 else sizes[0]
+
+
+def first_step(workload, rounds):
+    """Seconds from the command to the end of step 1, with nothing compiled beforehand."""
+    ours, peer = [], []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            start, cache = time.time(), {"JAX_COMPILATION_CACHE_DIR": f"{folder}/cache"}
+            run("doran_jax", "train", *workload.flags(), "--steps", 1, "--workdir", folder, env=cache)
+            ours.append(Path(folder, "metrics.jsonl").stat().st_mtime - start)
+        start = time.time()
+        peer.append(workload.peer(1, workload.micro_batches[:1]).json["first_step_ended"] - start)
+    ours, peer = statistics.median(ours), statistics.median(peer)
+    print(f"  step 1 ends after {ours:.1f} s, and PEFT's after {peer:.1f} s: {ours / peer:.2f}x the wait", flush=True)
+
+
+def one_long_row(workload, with_long_row, steps):
+    """The median step on short rows, and on the same rows with a long one among them."""
+    seconds = []
+    for data in (workload.data, with_long_row):
+        metrics = train(*workload.flags(), "--data.train", data, "--steps", steps)[1]
+        seconds.append(statistics.median(row["seconds"] for row in metrics[1:]))
+    print(f"  a step takes {seconds[0]:.2f} s, and {seconds[1] / seconds[0]:.2f}x that with one long row", flush=True)
 
 
 def compare(workload, steps, rounds, ceiling, try_compile=False, other_recipes=False):

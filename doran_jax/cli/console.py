@@ -57,11 +57,15 @@ def _show_messages() -> None:
     logger.setLevel(logging.INFO)
 
 
+def _is_below_error(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.ERROR
+
+
 def _quiet_libraries() -> None:
     """So that an expected failure is one message."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that PyTorch is absent.
-    for name in ("absl", "asyncio"):  # Through these, Orbax logs a traceback for each error that it also raises.
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    for name in ("absl", "asyncio"):  # Through these, Orbax logs each error that it also raises. Warnings pass.
+        logging.getLogger(name).addFilter(_is_below_error)
 
     def report(unraisable: Any) -> None:
         if str(unraisable.exc_value) != "Event loop is closed":  # From each write still in flight when a save fails.

@@ -6,6 +6,7 @@ metadata with their checksums and the run's notes. Format 1 has no metadata, and
 
 import contextlib
 import copy
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -201,10 +202,11 @@ def _load(path: epath.Path, like: dict[str, Tree], metadata: dict[str, Any]) -> 
                 raise ValueError(f"its {name} differs from its checksum")
             if not metadata and not all(jax.numpy.isfinite(leaf).all() for leaf in flat.values()):
                 raise ValueError(f"its {name} is not finite")
-    return {
-        name: map_by_path(lambda at, leaf, name=name: loaded[name][at] if leaf.size else leaf, tree)
-        for name, tree in like.items()
-    }
+
+    def restored(name: str, at: str, leaf: Any) -> Any:
+        return jax.device_put(loaded[name][at], leaf.sharding) if leaf.size else leaf  # A key comes in another layout.
+
+    return {name: map_by_path(functools.partial(restored, name), tree) for name, tree in like.items()}
 
 
 @contextlib.contextmanager
