@@ -24,6 +24,11 @@ def shard_rows(x: Tree) -> Tree:
     return jax.lax.with_sharding_constraint(x, PartitionSpec(ROW_AXES)) if axis_size(*AXES) > 1 else x
 
 
+def share_rows_over_fsdp(x: Any) -> Any:
+    """Gives a matrix's rows to all the devices that share a weight, so that the compiler need not gather it."""
+    return jax.lax.with_sharding_constraint(x, PartitionSpec("data", PartitionSpec.UNCONSTRAINED))
+
+
 def replicate(x: Tree) -> Tree:
     """Inside `jit`: gives every device, and so every host, the whole of a result."""
     return jax.lax.with_sharding_constraint(x, PartitionSpec()) if axis_size(*AXES) > 1 else x

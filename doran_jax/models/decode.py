@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from doran_jax.mesh import replicate, shard_rows
-from doran_jax.models.cache import Cache
-from doran_jax.models.llama import Context, Llama, ancestors
-from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one, pick
-from doran_jax.ops.matmul import wide
+from doran_jax.models.llama import Context, Llama
+from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one
+from doran_jax.ops.backend import activation_type
+from doran_jax.ops.cache import Cache
+from doran_jax.ops.mask import ancestors
 from doran_jax.trees import Tree
 
 PROMPT_MULTIPLE = 64
@@ -47,17 +48,21 @@ def decode(
 
     `forest` is the `tokens`, `positions` and `subtree_end` of packed rows.
     """
-    (prompts, positions, subtree_end), arch, beams = forest, model.arch, decoding.beams
-    (rows, length), branches = prompts.shape, ends.shape[1] * beams
+    prompts, positions, subtree_end = forest
+    rows, length = prompts.shape
+    arch = model.arch
+    beams = decoding.beams
+    branches = ends.shape[1] * beams
     # After the prompts, each step takes one slot for each branch.
-    depths = pick(positions, ends).repeat(beams, 1)[:, None] + 1 + jnp.arange(decoding.max_new_tokens)[:, None]
+    last_positions = jnp.take_along_axis(positions, ends, 1)
+    depths = last_positions.repeat(beams, 1)[:, None] + 1 + jnp.arange(decoding.max_new_tokens)[:, None]
     positions = jnp.concatenate([positions, depths.reshape(rows, -1)], axis=1)
     slots = jnp.arange(positions.shape[1])
     keys = jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed[0]), seed[1]))(seeds.reshape(-1, 2))
 
-    def run(tokens: Array, slot: Array, visible: Bool[Array, "rows tokens slots"], caches: list[Cache]) -> Any:
-        own = jax.lax.dynamic_slice_in_dim(positions, slot, tokens.shape[1], 1)
-        context = Context(own, positions[:, : visible.shape[2]], visible, slot)
+    def run(tokens: Array, slot: Array, mask: Bool[Array, "rows tokens slots"], caches: list[Cache]) -> Any:
+        token_positions = jax.lax.dynamic_slice_in_dim(positions, slot, tokens.shape[1], 1)
+        context = Context(token_positions, positions[:, : mask.shape[2]], mask, slot)
         return model.apply({"params": params}, jnp.maximum(tokens, 0), context, caches, method=model.hidden)
 
     # Reading the prompts in chunks bounds memory and skips the padding that all rows share.
@@ -65,12 +70,13 @@ def decode(
 
     def read_chunk(index: Array, state: Any) -> Any:
         (last, caches), slot = state, index * chunk
-        visible = ancestors(slot + jnp.arange(chunk), subtree_end)
-        hidden, caches = run(jax.lax.dynamic_slice_in_dim(prompts, slot, chunk, 1), slot, visible, caches)
-        return jnp.where((ends // chunk == index)[..., None], pick(hidden, ends % chunk), last), caches
+        mask = ancestors(slot + jnp.arange(chunk), subtree_end)
+        hidden, caches = run(jax.lax.dynamic_slice_in_dim(prompts, slot, chunk, 1), slot, mask, caches)
+        at_ends = jnp.take_along_axis(hidden, (ends % chunk)[..., None], 1)
+        return jnp.where((ends // chunk == index)[..., None], at_ends, last), caches
 
     cache = shard_rows(Cache.empty(rows * arch.kv_heads, length, arch.head_size, model.compute.dtype))
-    unread = jnp.zeros((*ends.shape, arch.width), wide(model.compute.dtype)), [cache] * arch.depth
+    unread = jnp.zeros((*ends.shape, arch.width), activation_type(model.compute.dtype)), [cache] * arch.depth
     hidden, caches = jax.lax.fori_loop(0, ends.max() // chunk + 1, read_chunk, unread)
 
     def extend(search: Search, hidden: Array, step: Array) -> Search:
@@ -81,12 +87,12 @@ def decode(
         return search._replace(done=search.done | (step + 1 >= budgets.reshape(-1)))
 
     def next_token(state: Any) -> Any:
-        step, search, visible, caches = state
+        step, search, mask, caches = state
         slot = length + step * branches
-        inherited = pick(visible.reshape(ends.size, beams, -1), search.parents).reshape(visible.shape)
-        visible = inherited | (slots == slot + jnp.arange(branches)[:, None])
-        hidden, caches = run(search.live[:, :, step].reshape(rows, branches), slot, visible, caches)
-        return step + 1, extend(search, hidden, step + 1), visible, caches
+        inherited = jnp.take_along_axis(mask.reshape(ends.size, beams, -1), search.parents[..., None], 1)
+        mask = inherited.reshape(mask.shape) | (slots == slot + jnp.arange(branches)[:, None])
+        hidden, caches = run(search.live[:, :, step].reshape(rows, branches), slot, mask, caches)
+        return step + 1, extend(search, hidden, step + 1), mask, caches
 
     def unfinished(state: Any) -> Array:
         return (state[0] + 1 < decoding.max_new_tokens) & ~state[1].done.all()

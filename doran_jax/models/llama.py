@@ -1,6 +1,5 @@
 """LLaMA, and its relatives Mistral, Qwen2 and Qwen3."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from doran_jax.models.cache import Cache
 from doran_jax.models.dense import Dense
 from doran_jax.models.extras import with_parallel_adapter, with_prefix
 from doran_jax.models.rope import Rope, Rotation, rotate
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
 from doran_jax.ops.attention import attend
+from doran_jax.ops.backend import activation_type, wide
+from doran_jax.ops.cache import Cache
 from doran_jax.ops.embedding import Table, embed, unembed
-from doran_jax.ops.matmul import wide
+from doran_jax.ops.mask import Mask, TreeMask
 from doran_jax.trees import Tree
 
 
@@ -34,30 +34,29 @@ class LlamaArchitecture(Architecture):
     """For each layer, how many positions a token sees, if there is a limit."""
 
 
-def ancestors(
-    slots: Int[Array, "*rows tokens"], subtree_end: Int[Array, "rows keys"]
-) -> Bool[Array, "rows tokens keys"]:
-    """In a prefix tree laid out depth first, the token in slot `q` sees those with `k <= q < subtree_end[k]`."""
-    return (jnp.arange(subtree_end.shape[1]) <= slots[..., None]) & (slots[..., None] < subtree_end[:, None, :])
-
-
 class Context(NamedTuple):
     """Where tokens stand and what they see. The keys are the tokens themselves, or the slots of a cache."""
 
     positions: Int[Array, "rows tokens"]
     key_positions: Int[Array, "rows keys"]
-    visible: Bool[Array, "rows tokens keys"]
+    mask: TreeMask | Bool[Array, "rows tokens keys"]
     slot: Int[Array, ""] | None = None
     """The first cache slot that these tokens are written to."""
 
     @classmethod
     def of_trees(cls, positions: Int[Array, "rows tokens"], subtree_end: Int[Array, "rows tokens"]) -> "Context":
-        return cls(positions, positions, ancestors(jnp.arange(positions.shape[1]), subtree_end))
+        return cls(positions, positions, TreeMask(jnp.asarray(subtree_end), jnp.asarray(positions)))
 
-    def within(self, window: int | None) -> Bool[Array, "rows tokens keys"]:
+    @property
+    def visible(self) -> Array:
+        return self.mask.dense()  # type: ignore[union-attr]
+
+    def within(self, window: int | None) -> Mask:
         if window is None:
-            return self.visible
-        return self.visible & (self.positions[:, :, None] - self.key_positions[:, None, :] < window)
+            return self.mask
+        if isinstance(self.mask, TreeMask):
+            return self.mask._replace(position_end=self.key_positions + window)
+        return self.mask & (self.positions[:, :, None] < self.key_positions[:, None, :] + window)
 
 
 class RMSNorm(nn.Module):
@@ -66,7 +65,9 @@ class RMSNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * scale
+        exact = x.astype(wide(x.dtype))
+        inverse_rms = jax.lax.rsqrt(jnp.mean(exact * exact, axis=-1, keepdims=True) + self.epsilon)
+        return (exact * inverse_rms * scale).astype(x.dtype)
 
 
 class Attention(nn.Module):
@@ -75,25 +76,24 @@ class Attention(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, rotation: Rotation, visible: Array, cache: Cache | None, slot: Array | None
+        self, x: Array, rotation: Rotation, mask: Mask, cache: Cache | None, slot: Array | None
     ) -> tuple[Array, Cache | None]:
         arch, compute = self.arch, self.compute
 
         def project(name: str, heads: int) -> Array:
             y = Dense(heads * arch.head_size, arch.qkv_bias, compute.dtype, name=name)(x)
-            return y.reshape(*visible.shape[:2], heads, arch.head_size)
+            return y.reshape(*rotation[0].shape[:2], heads, arch.head_size)
 
         q, k, v = project("q", arch.heads), project("k", arch.kv_heads), project("v", arch.kv_heads)
         if arch.qk_norm:
             q, k = RMSNorm(arch.norm_epsilon, name="q_norm")(q), RMSNorm(arch.norm_epsilon, name="k_norm")(k)
         q, k, v = rotate(q, rotation), rotate(k, rotation).swapaxes(1, 2), v.swapaxes(1, 2)
+        dtype, kernel = compute.dtype, compute.attention
         if cache is not None and slot is not None:
             cache, k, v = cache.extend(k, v, slot)
-            compute = dataclasses.replace(
-                compute, dtype=cache.reading_type(q.shape[1], compute.dtype), attention="portable"
-            )
-        out = attend(q, *with_prefix(self, k, v, visible), compute, causal=cache is None).reshape(len(x), -1)
-        return Dense(arch.width, arch.output_bias, self.compute.dtype, name="o")(out), cache
+            dtype, kernel = cache.reading_type(q.shape[1], dtype), "portable"
+        out = attend(q, *with_prefix(self, k, v, mask), dtype, kernel).reshape(len(x), -1)
+        return Dense(arch.width, arch.output_bias, compute.dtype, name="o")(out), cache
 
 
 @jax.checkpoint  # Cheaper to recompute than to keep.
@@ -121,10 +121,10 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: Array, rotation: Rotation, visible: Array, cache: Cache | None, slot: Array | None
+        self, x: Array, rotation: Rotation, mask: Mask, cache: Cache | None, slot: Array | None
     ) -> tuple[Array, Cache | None]:
         normed = RMSNorm(self.arch.norm_epsilon, name="attention_norm")(x)
-        attended, cache = Attention(self.arch, self.compute, name="attention")(normed, rotation, visible, cache, slot)
+        attended, cache = Attention(self.arch, self.compute, name="attention")(normed, rotation, mask, cache, slot)
         x = x + attended
         return x + MLP(self.arch, self.compute, name="mlp")(RMSNorm(self.arch.norm_epsilon, name="mlp_norm")(x)), cache
 
@@ -143,13 +143,13 @@ class Llama(nn.Module):
     def hidden(
         self, tokens: Int[Array, "rows tokens"], context: Context, caches: list[Cache] | None = None
     ) -> tuple[Float[Array, "rows tokens width"], list[Cache]]:
-        arch, dtype = self.arch, wide(self.compute.dtype)
+        arch, dtype = self.arch, activation_type(self.compute.dtype)
         table = nn.initializers.normal(0.02), (arch.vocabulary, arch.width)
-        # Between attentions, all rows' tokens are one list: a CPU is much slower at reducing arrays with more axes.
+        # Between attentions, all rows' tokens are one list.
         x = embed(self.param("embedding", *table), tokens.reshape(-1), dtype)
         if not arch.tied:
             self.param("unembedding", *table)
-        rotation = arch.rope.rotation(context.positions, arch.head_size, dtype)
+        rotation = arch.rope.rotation(context.positions, arch.head_size, wide(dtype))
         layer, written = Layer(arch, self.compute, parent=None), []
         for index, window in enumerate(arch.windows):
             cache = caches[index] if caches else None

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from doran_jax.ops.workarounds import cos_and_sin
+
 Rotation = tuple[Float[Array, "rows tokens 1 half"], Float[Array, "rows tokens 1 half"]]
 
 
@@ -28,18 +30,15 @@ class Rope:
         if self.rope_type == "linear":
             return plain / self.factor
         turns = plain * self.original_max_position_embeddings / (2 * np.pi)
-        kept = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
-        return plain * (kept + (1 - kept) / self.factor)
+        unscaled = np.clip((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
+        return plain * (unscaled + (1 - unscaled) / self.factor)
 
     def rotation(self, positions: Int[Array, "rows tokens"], head_size: int, dtype: jnp.dtype) -> Rotation:
         angles = positions[..., None, None].astype(dtype) * self.frequencies(head_size).astype(dtype)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        # XLA thinks a cosine cheap and would repeat it in every head of every layer, but it stores a quotient.
-        length = jnp.sqrt(cos * cos + sin * sin)
-        return cos / length, sin / length
+        return cos_and_sin(angles)
 
 
 def rotate(x: Float[Array, "rows tokens heads size"], rotation: Rotation) -> Float[Array, "rows tokens heads size"]:
     cos, sin = rotation
     first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

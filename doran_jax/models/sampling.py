@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from doran_jax.errors import require
+from doran_jax.ops.workarounds import argmax
 
 NOTHING = -1
 """Fills a sequence after its end."""
@@ -58,15 +59,9 @@ def extend_one(search: Search, logits: Array, step: Array, stops: Array, keys: A
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
         token = jax.vmap(jax.random.categorical)(step_keys, _truncate(logits / decoding.temperature, decoding))
     else:
-        token = _likeliest(logits)
+        token = argmax(logits)
     tokens = search.live.at[:, 0, step].set(jnp.where(search.done, NOTHING, token).astype(jnp.int32))
     return search._replace(live=tokens, finished=tokens, done=search.done | jnp.isin(token, stops))
-
-
-def _likeliest(logits: Float[Array, "rows vocabulary"]) -> Int[Array, " rows"]:
-    """`argmax` as two plain reductions, which a CPU vectorises."""
-    last = logits.shape[1] - 1
-    return jnp.where(logits == logits.max(1, keepdims=True), jnp.arange(last + 1), last).min(1)
 
 
 def _truncate(logits: Float[Array, "rows vocabulary"], decoding: Decoding) -> Array:
@@ -86,19 +81,15 @@ def extend_beams(search: Search, logits: Array, step: Array, stops: Array) -> Se
     # Enough candidates that `width` of them go on even if every stop token is among the best.
     scores, flat = jax.lax.top_k(totals.reshape(rows, -1), (1 + len(stops)) * width)
     parents, token = jnp.divmod(flat, vocabulary)
-    candidates = pick(search.live, parents).at[:, :, step].set(token)
+    candidates = jnp.take_along_axis(search.live, parents[..., None], 1).at[:, :, step].set(token)
     ended = jnp.isin(token, stops) | (step + 1 == search.live.shape[2])
 
     finishing = ended & (jnp.arange(ended.shape[1]) < width) & ~search.done[:, None]
     ranked = jnp.concatenate([search.finished_scores, jnp.where(finishing, scores / (step + 1), -jnp.inf)], axis=1)
     finished_scores, best = jax.lax.top_k(ranked, width)
-    finished = pick(jnp.concatenate([search.finished, candidates], axis=1), best)
+    finished = jnp.take_along_axis(jnp.concatenate([search.finished, candidates], axis=1), best[..., None], 1)
 
     live_scores, going = jax.lax.top_k(jnp.where(ended, -jnp.inf, scores), width)
     done = search.done | (live_scores[:, 0] / (step + 1) <= finished_scores[:, -1])
-    return Search(pick(candidates, going), live_scores, pick(parents, going), finished, finished_scores, done)
-
-
-def pick(x: Array, index: Int[Array, "rows chosen"]) -> Array:
-    """Chooses along axis 1, separately in each row."""
-    return jax.vmap(lambda row, chosen: row[chosen])(x, index)
+    live = jnp.take_along_axis(candidates, going[..., None], 1)
+    return Search(live, live_scores, jnp.take_along_axis(parents, going, 1), finished, finished_scores, done)

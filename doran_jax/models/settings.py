@@ -16,8 +16,9 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Compute:
-    """How a model is run. Activations are float32 or wider whatever the matmuls' `dtype`."""
+    """How a model is run. `dtype` is that of the products' operands; the back end decides the activations' type."""
 
     dtype: str = "float32"
     remat: bool = False
-    attention: str = "portable"
+    attention: str | None = None
+    """The kernel's name. The default is the portable one."""

@@ -14,7 +14,9 @@ from doran_jax.models.extras import with_parallel_adapter, with_prefix
 from doran_jax.models.settings import Architecture, Compute
 from doran_jax.models.stack import run_layer
 from doran_jax.ops.attention import attend
-from doran_jax.ops.matmul import contract, matmul, wide
+from doran_jax.ops.backend import activation_type, wide
+from doran_jax.ops.matmul import contract, matmul
+from doran_jax.ops.workarounds import fork, gelu
 
 
 @dataclass(frozen=True)
@@ -25,26 +27,8 @@ class ViTArchitecture(Architecture):
     qkv_bias: bool
 
 
-def layer_norm(arch: Architecture, name: str) -> nn.Module:
-    return nn.LayerNorm(arch.norm_epsilon, use_fast_variance=False, name=name)
-
-
-@jax.checkpoint  # Cheaper to recompute than to keep.
-def gelu(x: Array) -> Array:
-    """The exact GELU through `erf`. JAX's own goes through `erfc`, which costs a CPU several times as much."""
-    return 0.5 * x * (1 + jax.lax.erf(x * 2**-0.5))
-
-
-@jax.custom_vjp
-def fork(x: Array) -> tuple[Array, Array]:
-    """Two uses of the residual stream, whose gradients are summed by a reduction so that the sum is stored.
-
-    XLA's CPU back end copies plain additions into their consumers, and would redo all later layers' sums in each layer.
-    """
-    return x, x
-
-
-fork.defvjp(lambda x: ((x, x), None), lambda _, gradients: (jnp.stack(gradients).sum(0),))
+def layer_norm(arch: Architecture, name: str, x: Array) -> Array:
+    return nn.LayerNorm(arch.norm_epsilon, use_fast_variance=False, name=name)(x).astype(x.dtype)
 
 
 class Attention(nn.Module):
@@ -60,7 +44,7 @@ class Attention(nn.Module):
             return y.reshape(rows, -1, arch.heads, arch.head_size)
 
         q, k, v = project("q", asking), project("k", x).swapaxes(1, 2), project("v", x).swapaxes(1, 2)
-        out = attend(q, *with_prefix(self, k, v, None), self.compute)
+        out = attend(q, *with_prefix(self, k, v, None), dtype, self.compute.attention)
         return Dense(arch.width, True, dtype, name="o")(out.reshape(asking.shape))
 
 
@@ -71,7 +55,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         dtype = self.compute.dtype
-        hidden = gelu(Dense(self.arch.mlp_width, True, dtype, name="up")(x))
+        hidden = jax.checkpoint(gelu)(Dense(self.arch.mlp_width, True, dtype, name="up")(x))  # Cheap to recompute.
         return with_parallel_adapter(self, x, Dense(self.arch.width, True, dtype, name="down")(hidden), dtype)
 
 
@@ -84,11 +68,11 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "tokens width"]) -> Array:
-        kept = slice(None, None, len(x) // self.rows if self.class_token_only else 1)
+        asking = slice(None, None, len(x) // self.rows if self.class_token_only else 1)
         x, branch = fork(x)
-        normed = layer_norm(self.arch, "attention_norm")(branch)
-        x = x[kept] + Attention(self.arch, self.compute, name="attention")(normed[kept], normed, self.rows)
-        return x + MLP(self.arch, self.compute, name="mlp")(layer_norm(self.arch, "mlp_norm")(x))
+        normed = layer_norm(self.arch, "attention_norm", branch)
+        x = x[asking] + Attention(self.arch, self.compute, name="attention")(normed[asking], normed, self.rows)
+        return x + MLP(self.arch, self.compute, name="mlp")(layer_norm(self.arch, "mlp_norm", x))
 
 
 class Patches(nn.Module):
@@ -119,9 +103,10 @@ class ViT(nn.Module):
         positions = self.param("positions", small, (1, 1 + trained_grid**2, arch.width)).astype(dtype)
         x = jnp.concatenate([class_token, Patches(arch, self.compute, name="patches")(pixels.astype(dtype))], axis=1)
         x = (x + resize_positions(positions, pixels.shape[1] // arch.patch_size)).reshape(-1, arch.width)
+        x = x.astype(activation_type(self.compute.dtype))
         for index in range(arch.depth):
             x = run_layer(self, index, Layer(arch, self.compute, rows, index == arch.depth - 1, parent=None), x)
-        x = layer_norm(arch, "norm")(x)
+        x = layer_norm(arch, "norm", x.astype(dtype))
         head: dict[str, Array] | None = self.get_variable("params", "head")
         return x if head is None else Dense(len(head["bias"]), True, dtype.name, name="head")(x)
 

@@ -5,7 +5,7 @@ import ctypes
 import platform
 from collections.abc import Iterator
 
-import jax
+from doran_jax.ops import backend
 
 # From glibc's malloc.h, with their defaults.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -38,4 +38,4 @@ def release_pages() -> None:
 
 
 def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if jax.default_backend() == "cpu" and platform.libc_ver()[0] == "glibc" else None
+    return ctypes.CDLL(None) if backend.current().cpu_workarounds and platform.libc_ver()[0] == "glibc" else None

@@ -1,6 +1,7 @@
 """Log-probabilities of target tokens, a chunk of the vocabulary at a time, so that the logits never exist at once."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from doran_jax.ops import backend, workarounds
+from doran_jax.ops.backend import wide
 from doran_jax.ops.embedding import Table, find_rows, unembed
-from doran_jax.ops.matmul import product, rounded, sum_over_tokens, wide
+from doran_jax.ops.matmul import product, rounded, sum_over_tokens
 from doran_jax.structs import TrainedRows
 
-CHUNK = 1024
 MASKED_LOGIT = -1e30  # Finite, so that a chunk with every column masked gives no NaN.
 
 
@@ -47,12 +49,10 @@ def _softmax_terms(
     return _on_first(count, softmax, hidden, targets)[0]
 
 
-def _slice_rows(table: Array, start: Array, size: int) -> Array:
-    """XLA's CPU back end would convert a whole bfloat16 table to slice it, or outside the loop copy it as bits."""
-    if table.dtype != jnp.bfloat16:
-        return jax.lax.dynamic_slice_in_dim(table, start, size)
-    table, start = jax.lax.optimization_barrier((table, start))
-    return jax.lax.dynamic_slice_in_dim(table.view(jnp.uint16), start, size).view(jnp.bfloat16)
+def chunk_size(vocabulary: int) -> int:
+    """Even shares of the vocabulary, rounded up to a multiple of 128."""
+    chunks = math.ceil(vocabulary / backend.current().vocabulary_chunk)
+    return min(math.ceil(vocabulary / chunks / 128) * 128, vocabulary)
 
 
 def _on_first(count: Array, function: Callable[[Array, Array], Any], hidden: Array, targets: Array) -> Any:
@@ -74,12 +74,12 @@ def _over_chunks(
     hidden: Array, table: Array, skipped: tuple[int, ...], dtype: str, fold: Callable[..., Any], state: Any
 ) -> Any:
     """Folds `fold(state, logits, chunk, start)` over the table. A ragged last chunk overlaps, with repeats masked."""
-    size = min(CHUNK, len(table))
+    size = chunk_size(len(table))
     hidden = hidden.astype(dtype)
 
     def one_chunk(index: Array, state: Any) -> Any:
         start = jnp.minimum(index * size, len(table) - size)
-        chunk = _slice_rows(table, start, size)
+        chunk = workarounds.slice_rows(table, start, size)
         logits = product(hidden, chunk, dtype, transposed=True)
         if len(table) % size or skipped:
             ids = start + jnp.arange(size)

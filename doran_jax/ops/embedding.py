@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from doran_jax.ops.backend import wide
 from doran_jax.ops.matmul import matmul
 from doran_jax.structs import TrainedRows
 
@@ -24,7 +25,7 @@ def embed(table: Table, tokens: Int[Array, " tokens"], dtype: Any) -> Float[Arra
 def unembed(table: Table, hidden: Float[Array, "... width"], dtype: Any) -> Float[Array, "... vocabulary"]:
     """The logits, `hidden @ table.T`."""
     if not isinstance(table, TrainedRows):
-        return matmul(hidden, table.T, dtype)
+        return matmul(hidden, table.T, dtype, wide(dtype))
     frozen = unembed(jax.lax.stop_gradient(table.w), hidden, dtype)
     return frozen.at[..., np.array(table.ids)].set(unembed(table.rows, hidden, dtype))
 

@@ -1,7 +1,6 @@
-"""Matrix products with narrow operands and a wide result, forwards and backwards.
+"""Matrix products with narrow operands, forwards and backwards.
 
-XLA's CPU back end reaches its bfloat16 peak only for bfloat16 x bfloat16 -> float32. Ordinary autodiff would hand the
-backward product a float32 operand and halve its speed.
+Ordinary autodiff would hand the backward product a float32 operand, which halves a CPU's speed and a GPU's.
 """
 
 import functools
@@ -9,15 +8,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
-from doran_jax.mesh import axis_size
-
-
-def wide(dtype: Any) -> jnp.dtype:
-    """The type in which products of `dtype` are accumulated."""
-    return jnp.promote_types(dtype, jnp.float32)
+from doran_jax.mesh import axis_size, share_rows_over_fsdp
+from doran_jax.ops import backend, workarounds
+from doran_jax.ops.backend import wide
 
 
 def rounded(x: Array, dtype: Any) -> Array:
@@ -26,60 +21,75 @@ def rounded(x: Array, dtype: Any) -> Array:
     return jax.lax.reduce_precision(x, info.nexp, info.nmant)
 
 
-def contract(spec: str, x: Array, y: Array, dtype: Any) -> Array:
-    """`einsum` on operands of `dtype`. Without HIGHEST, a GPU or TPU would round float32 operands."""
+def stored_as(arrays: Any, dtype: Any) -> Any:
+    """Casts what the backward pass will read. A GPU would otherwise keep the wider arrays that it was made from."""
+    arrays = jax.tree.map(lambda x: x.astype(dtype), arrays)
+    return jax.lax.optimization_barrier(arrays) if backend.current().narrow_activations else arrays
+
+
+def contract(spec: str, x: Array, y: Array, dtype: Any, result: Any = None) -> Array:
+    """`einsum` on operands of `dtype`, by default with a wide result. Without HIGHEST, a GPU or TPU rounds float32."""
     precision = jax.lax.Precision.HIGHEST if wide(dtype) == dtype else None
-    return jnp.einsum(spec, x.astype(dtype), y.astype(dtype), precision=precision, preferred_element_type=wide(dtype))
+    result = wide(dtype) if result is None else result
+    accumulated = jnp.promote_types(dtype, result)
+    out = jnp.einsum(spec, x.astype(dtype), y.astype(dtype), precision=precision, preferred_element_type=accumulated)
+    return out.astype(result)
 
 
-def product(x: Array, w: Array, dtype: Any, transposed: bool = False) -> Array:
+def product(x: Array, w: Array, dtype: Any, result: Any = None, transposed: bool = False) -> Array:
     """`x @ w`, or `x @ w.T`, as one plain matrix product. Given more axes, XLA makes a transposed copy of `w`."""
-    if axis_size("fsdp") > 1:
-        # Ties the gathering of `w` to this use. It would otherwise be done once, for all layers, and kept.
-        x, w = jax.lax.optimization_barrier((x, w))
+
+    def multiply(tokens: Array, w: Array) -> Array:
+        spec = "ti,oi->to" if transposed else "ti,io->to"
+        return contract(spec, workarounds.at_least_two(tokens), w, dtype, result)[: len(tokens)]
+
     tokens = x.reshape(-1, x.shape[-1])
-    flat = contract("ti,oi->to" if transposed else "ti,io->to", _at_least_two(tokens), w, dtype)
-    return flat[: len(tokens)].reshape(*x.shape[:-1], -1)
-
-
-def _at_least_two(tokens: Array) -> Array:
-    """For a single token, XLA's CPU back end would keep a float32 copy of every weight."""
-    return jnp.pad(tokens, ((0, 1), (0, 0))) if len(tokens) == 1 else tokens
+    if axis_size("fsdp") == 1:
+        flat = multiply(tokens, w)
+    elif len(tokens) // axis_size("data") * sum(w.shape) < w.size:
+        # Few tokens, as in decoding: they travel, and the weight stays where it is.
+        flat = share_rows_over_fsdp(multiply(share_rows_over_fsdp(tokens), w))
+    else:
+        # Ties the gathering of `w` to this use. It would otherwise be done once, for all layers, and kept.
+        flat = multiply(*jax.lax.optimization_barrier((tokens, w)))
+    return flat.reshape(*x.shape[:-1], -1)
 
 
 def sum_over_tokens(
-    x: Float[Array, "*batch tokens m"], y: Float[Array, "*batch tokens n"], dtype: Any
+    x: Float[Array, "*batch tokens m"], y: Float[Array, "*batch tokens n"], dtype: Any, result: Any = None
 ) -> Float[Array, "*batch m n"]:
-    """`x^T y`. The CPU's fast kernel takes no transposed left operand, so there the narrower one is really moved."""
+    """`x^T y`, with the narrower operand as the transposed one."""
     if x.shape[-1] > y.shape[-1]:
-        return sum_over_tokens(y, x, dtype).mT
-
-    def fused(left: Array, right: Array) -> Array:
-        return contract("...mt,...tn->...mn", left, right, dtype)
-
-    def moved(left: Array, right: Array) -> Array:
-        row_major = with_layout_constraint(left, Layout(tuple(range(left.ndim))))
-        return jax.lax.optimization_barrier(fused(row_major, right))
-
-    return jax.lax.platform_dependent(x.astype(dtype).mT, y.astype(dtype), cpu=moved, default=fused)
+        return sum_over_tokens(y, x, dtype, result).mT
+    multiply = functools.partial(contract, "...mt,...tn->...mn", dtype=dtype, result=result)
+    return workarounds.with_row_major_left(multiply, x.astype(dtype).mT, y.astype(dtype))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def matmul(x: Float[Array, "... inputs"], w: Float[Array, "inputs outputs"], dtype: Any) -> Float[Array, "... outputs"]:
-    """`x @ w`. For a frozen `w`, the backward pass neither keeps `x` nor forms a weight gradient."""
-    return product(x, w, dtype)
+def matmul(
+    x: Float[Array, "... inputs"], w: Float[Array, "inputs outputs"], dtype: Any, result: Any = None
+) -> Float[Array, "... outputs"]:
+    """`x @ w` on operands of `dtype`, by default with a result of `x`'s own type.
+
+    For a frozen `w`, the backward pass neither keeps `x` nor forms a weight gradient.
+    """
+    return _matmul(x, w, dtype, x.dtype, x.dtype if result is None else result)
 
 
-def _forward(x: Any, w: Any, dtype: Any) -> tuple[Array, Any]:
-    return matmul(x.value, w.value, dtype), (x.value.astype(dtype) if w.perturbed else None, w.value)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _matmul(x: Array, w: Array, dtype: Any, x_type: Any, result: Any) -> Array:
+    return product(x, w, dtype, result)
 
 
-def _backward(dtype: Any, saved: Any, g: Array) -> tuple[Array, Array | None]:
+def _forward(x: Any, w: Any, dtype: Any, x_type: Any, result: Any) -> tuple[Array, Any]:
+    return product(x.value, w.value, dtype, result), (x.value.astype(dtype) if w.perturbed else None, w.value)
+
+
+def _backward(dtype: Any, x_type: Any, result: Any, saved: Any, grad: Array) -> tuple[Array, Array | None]:
     x, w = saved
-    dx = product(g, w, dtype, transposed=True)
+    x_grad = product(grad, w, dtype, x_type, transposed=True)
     if x is None:
-        return dx, None
-    return dx, sum_over_tokens(x.reshape(-1, w.shape[0]), g.reshape(-1, w.shape[1]), dtype).astype(w.dtype)
+        return x_grad, None
+    return x_grad, sum_over_tokens(x.reshape(-1, w.shape[0]), grad.reshape(-1, w.shape[1]), dtype).astype(w.dtype)
 
 
-matmul.defvjp(_forward, _backward, symbolic_zeros=True)
+_matmul.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -9,9 +9,9 @@ from jax.sharding import AbstractMesh
 from doran_jax.adapters.masking import trainable
 from doran_jax.models.llama import LlamaArchitecture
 from doran_jax.models.settings import Architecture
-from doran_jax.ops.attention import block_edges
+from doran_jax.ops.attention import bands
 from doran_jax.ops.capacity import RUNTIME_BYTES
-from doran_jax.ops.cross_entropy import CHUNK
+from doran_jax.ops.cross_entropy import chunk_size
 from doran_jax.training.sharding import bytes_per_device
 from doran_jax.trees import Tree
 
@@ -41,7 +41,7 @@ class MemoryModel:
     def estimate(self, rows: int, length: int, remat: bool) -> dict[str, int]:
         """Bytes by purpose, for `rows` rows on each device."""
         arch, operand, tensor = self.arch, jnp.dtype(self.dtype).itemsize, self.mesh.shape["tensor"]
-        keys_seen = sum((stop - start) * stop for start, stop in block_edges(length)) / length
+        keys_seen = sum((band.stop - band.start) * band.keys for band in bands(length, length, True)) / length
         scores = arch.heads * keys_seen / tensor
         projections = (arch.heads + arch.kv_heads) * arch.head_size
         # Bytes per token: what a layer keeps for the backward pass, and what it needs only while it runs.
@@ -51,5 +51,5 @@ class MemoryModel:
         passing = 8 * arch.mlp_width / tensor + 8 * scores
         layers = arch.depth * 4 * arch.width + kept if remat else arch.depth * kept
         mask = 4 * length * arch.heads / arch.kv_heads * is_text
-        logits = ((8 + operand) * CHUNK + 16 * arch.width) * is_text
+        logits = ((8 + operand) * chunk_size(32000) + 16 * arch.width) * is_text
         return self.fixed | {"activations": int(rows * length * (layers + passing + mask + logits))}

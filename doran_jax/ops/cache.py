@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from doran_jax.ops import workarounds
+
 
 @struct.dataclass
 class Cache:
@@ -15,9 +17,8 @@ class Cache:
 
     @classmethod
     def empty(cls, heads: int, slots: int, size: int, dtype: str) -> "Cache":
-        # XLA's CPU back end rewrites the whole of a bfloat16 array to update one slot of it.
-        dtype = "float32" if dtype == "bfloat16" and jax.default_backend() == "cpu" else dtype
-        return cls(jnp.zeros((heads, size, slots), dtype), jnp.zeros((heads, slots, size), dtype))
+        stored = workarounds.cache_type(dtype)
+        return cls(jnp.zeros((heads, size, slots), stored), jnp.zeros((heads, slots, size), stored))
 
     def grown(self, slots: int) -> "Cache":
         same, more = (0, 0), (0, slots - self.values.shape[1])
