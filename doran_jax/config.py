@@ -176,8 +176,10 @@ class EvalConfig(Section):
     """For multiple-choice rows. The first gives the accuracy in results.json."""
     limit: Positive[int] | None = None
     """Score a seeded sample of this many rows of each task."""
-    exact_match: bool | None = None
-    """Decode an answer to each free-form row. Default: where answers are short, or mark a final answer."""
+    exact_match: bool = True
+    """Decode an answer to each free-form row, and score it."""
+    longest_answer: Positive[int] = 64
+    """Answers are decoded only if half of them have at most this many tokens, or if they mark a final answer."""
     answer_pattern: str | None = None
     """A regular expression whose last match is the final answer. Default: GSM8K's ####, where all answers have it."""
     every_turn: bool = False
@@ -199,6 +201,9 @@ class EvalConfig(Section):
             re.compile(self.answer_pattern or "")
         except re.error as error:
             raise UserError(f"--eval.answer-pattern is not a regular expression: {error}.") from None
+
+    def decoding_every_answer(self) -> "EvalConfig":
+        return dataclasses.replace(self, exact_match=True, longest_answer=2**31)
 
 
 @dataclass(frozen=True)

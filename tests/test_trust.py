@@ -36,7 +36,7 @@ def test_train_first_says_what_it_will_do(flags, tmp_path, capsys):
 
 def test_a_small_update_survives_scoring_and_export(flags, sums, tmp_path):
     model, run = tiny.language_model(tmp_path / "model", dtype="bfloat16"), tmp_path / "run"
-    scored = ["--data.eval", sums, "--eval.exact-match", False, "--eval.every", 0, "--dtype", "bfloat16"]
+    scored = ["--data.eval", sums, "--eval.no-exact-match", "--eval.every", 0, "--dtype", "bfloat16"]
     tiny.doran("train", *flags, *scored, "--model", model, "--optim.learning-rate", 1e-4, "--workdir", run)
     kernel = doran_jax.load_run(run).params["layers_0"]["attention"]["q"]["kernel"]
     opened, tokens = doran_jax.load_run(run, dtype="float32"), tiny.tokens(8)

@@ -25,7 +25,7 @@ def overfitting(flags, tmp_path_factory):
     """Flags of a run whose held-out answers are words, so that learning the digits soon hurts."""
     rows = [row | {"completion": "unknown"} for row in tiny.sums(4)]
     words = tiny.write_rows(tmp_path_factory.mktemp("words") / "words.jsonl", rows)
-    return [*flags, "--data.eval", words, "--eval.every", 1, "--eval.exact-match", False]
+    return [*flags, "--data.eval", words, "--eval.every", 1, "--eval.no-exact-match"]
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def test_a_validation_split_chooses_and_the_test_split_reports(flags, tmp_path):
     for name, part in {"train": rows[:24], "validation": rows[24:27], "test": rows[27:]}.items():
         tiny.write_rows(tmp_path / f"data/{name}.jsonl", part)
     run, data = tmp_path / "run", ["--data.train", tmp_path / "data", "--data.train-on-prompt"]
-    tiny.doran("train", *flags, *data, "--eval.exact-match", False, "--workdir", run)
+    tiny.doran("train", *flags, *data, "--eval.no-exact-match", "--workdir", run)
     tiny.doran("eval", "--run", run, "--checkpoint", "best")
     assert results(run)["step_chosen_on_this_data"] is False
     tiny.doran("eval", "--run", run, "--data", tmp_path / "data/validation.jsonl")

@@ -89,7 +89,7 @@ class Evaluate(ReadsData):
     skip_bad_rows: tyro.conf.FlagCreatePairsOff[bool] = False
     """Leave out and count the rows and images that cannot be used, rather than stop."""
     exact_match: bool | None = None
-    """Decode an answer to each free-form row."""
+    """Decode an answer to each free-form row. True does so however long the answers are."""
     answer_pattern: str | None = None
     """A regular expression whose last match is the final answer."""
     every_turn: tyro.conf.FlagCreatePairsOff[bool] = False
@@ -106,6 +106,7 @@ class Evaluate(ReadsData):
         names = ("protocols", "batch_size", "exact_match", "answer_pattern", "max_new_tokens")
         scoring = config.eval.with_given(**{name: getattr(self, name) for name in names})
         scoring = scoring.with_given(every_turn=self.every_turn or None)
+        scoring = scoring.decoding_every_answer() if self.exact_match else scoring
         scoring = scoring if self.limit is None else dataclasses.replace(scoring, limit=self.limit or None)
         data = config.data.with_given(eval=self.data, skip_bad_rows=self.skip_bad_rows or None)
         data = dataclasses.replace(data, validate=False) if self.data else data

@@ -72,7 +72,7 @@ class Run:
         held_out = self.held_out_data() if held_out is None else held_out
         task = copy.copy(self.task)
         if metrics:
-            task.config = task.config.with_settings({"eval.exact_match": True})
+            task.config = task.config.with_given(eval=task.config.eval.decoding_every_answer())
         with self._running() as params:
             evaluation = task.evaluate(params, held_out, resumable)
         return with_metrics(evaluation, metrics) if metrics else evaluation

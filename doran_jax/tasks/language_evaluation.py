@@ -17,8 +17,6 @@ from doran_jax.tasks.questions import Question
 
 PUBLISHED_DECODING = Decoding(max_new_tokens=32, beams=4)
 SAMPLES_SHOWN = 3
-MATCHABLE_TOKENS = 64
-"""Answers are decoded by default if at least half of them are this short, or if they mark a final answer."""
 LEAST_REASONING_TOKENS = 256
 
 
@@ -94,11 +92,11 @@ def answer_pattern(questions: list[Question], config: EvalConfig) -> str | None:
 
 def score_answers(generator: Generator, questions: list[Question], config: EvalConfig) -> Scores:
     """Rows with one prompt share one decoded answer, and chrF takes all their references."""
-    if not questions or config.exact_match is False:
+    if not questions or not config.exact_match:
         return Scores({}, [], "")
     pattern = answer_pattern(questions, config)
-    is_asked_for = config.exact_match or config.every_turn or pattern
-    if not is_asked_for and np.median([len(question.response) for question in questions]) > MATCHABLE_TOKENS:
+    is_asked_for = config.every_turn or pattern
+    if not is_asked_for and np.median([len(question.response) for question in questions]) > config.longest_answer:
         advice = "The answers are too long to match exactly; `doran eval --exact-match True` decodes them anyway."
         return Scores({}, [], f" {advice}")
     groups: dict[bytes, list[Question]] = collections.defaultdict(list)
