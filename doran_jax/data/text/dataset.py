@@ -57,9 +57,11 @@ def survey(config: DataConfig, source: str, role: str, tokenizer: Any) -> dict[s
     metadata: dict[str, Any] = {"template": template} | ({"laid_out": True} if laid_out and template == "plain" else {})
     if shape == "label":
         labels = sorted({record.answer for record in itertools.chain(top, records)})
-        require(len(labels) > 1, f"{source} has the one label {labels[0]!r}; a classifier needs two.")
-        advice = "For free text, give --data.columns prompt=YOURS completion=YOURS."
-        require(len(labels) <= MOST_LABELS, f"{source} has {len(labels):,} labels, over {MOST_LABELS:,}. {advice}")
+        require(
+            1 < len(labels) <= MOST_LABELS,
+            f"{source}: a classifier takes 2 to {MOST_LABELS:,} labels, not {len(labels):,}. For free answers, give "
+            "--data.columns prompt=YOURS completion=YOURS. To model the text alone, give --data.columns label=.",
+        )
         metadata["labels"] = labels
     return metadata
 

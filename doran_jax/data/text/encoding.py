@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from doran_jax.config import DataConfig, Template
 from doran_jax.data.row_notes import BadRow, RowNotes, require_of_row
-from doran_jax.data.text import shortening
+from doran_jax.data.text import shortening, windows
 from doran_jax.data.text.chat import QUESTION, REPLY, ChatTemplate, Conversation, contains
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.records import Record
 from doran_jax.data.text.templates import render_prompt
 from doran_jax.data.text.tokens import Tokens
@@ -23,14 +24,6 @@ RECORDS_AT_ONCE = 2048
 
 Pieces = list[list[int]]
 """The ids of prompts and of their replies, in turn."""
-
-
-class Example(NamedTuple):
-    tokens: np.ndarray
-    supervised: np.ndarray
-    """By position, so an end token is learned even if it is also the padding token."""
-    response_start: int = 0
-    """Where the last response begins. What comes before is exactly the evaluation prompt."""
 
 
 class Encoded(NamedTuple):
@@ -172,8 +165,7 @@ class Encoder:
                 return self._finished([whole], False, record)
         if conversation is None or len(conversation.replies) == 1:
             return self._finished([self._shortened(whole, draft.escaped, notes)], True, record)
-        window = self._cut_from(whole, pieces, conversation) if draft.pieces else self._rendered_from(conversation)
-        return self._split_at_turns(draft, conversation, window, notes)
+        return self._split_at_turns(draft, conversation, pieces, notes)
 
     def _known(self, ids: Iterable[int]) -> np.ndarray:
         """An id past the table would be clamped silently."""
@@ -224,45 +216,28 @@ class Encoder:
         notes.add(record.where, f"the middle of the prompt is cut to fit --data.max-length {limit}")
         return Example(np.delete(tokens, dropped), np.delete(supervised, dropped), response_start - len(dropped))
 
-    def _split_at_turns(
-        self, draft: _Draft, conversation: Conversation, window: Callable[[int, int], Example], notes: RowNotes
-    ) -> Encoded:
-        """Teaches each reply once, after as many earlier turns as fit."""
-        examples: list[Example] = []
-        start, limit, shortened = 0, self.config.max_length, False
-        for step in itertools.compress(itertools.count(), conversation.taught):
-            while len((example := window(start, step)).tokens) > limit and start < step:
-                start += 1
-            if len(example.tokens) > limit:
-                example = self._shortened(example, draft.escaped.with_messages(conversation.window(step, step)), notes)
-                shortened = True
-            if examples and _is_prefix(examples[-1].tokens, example.tokens[: example.response_start]):
-                earlier = examples.pop().supervised
-                example.supervised[: len(earlier)] = earlier
-            examples.append(example)
-        if start:
-            notes.add(draft.record.where, f"the conversation is split at turns to fit --data.max-length {limit}")
-        return self._finished(examples, shortened or start > 0, draft.record)
+    def _split_at_turns(self, draft: _Draft, conversation: Conversation, pieces: Pieces, notes: RowNotes) -> Encoded:
+        def rendered(start: int, step: int) -> Example:
+            return self._join(self.tokens.piece_ids([conversation.exchange(start, step)])[0], [True])
 
-    def _rendered_from(self, conversation: Conversation) -> Callable[[int, int], Example]:
-        return lambda start, step: self._join(self.tokens.piece_ids([conversation.exchange(start, step)])[0], [True])
-
-    def _cut_from(self, whole: Example, pieces: Pieces, conversation: Conversation) -> Callable[[int, int], Example]:
-        """Where turns do not change, only a window's first prompt has to be laid out again."""
-        ends = np.cumsum(list(map(len, pieces)))
-        ends[-1] = len(whole.tokens)
-
-        @functools.cache
         def first_prompt(start: int) -> np.ndarray:
             return self._known(self.tokens.ids([conversation.exchange(start, start)[0]])[0])
 
-        def window(start: int, step: int) -> Example:
-            tokens = np.concatenate([first_prompt(start), whole.tokens[ends[2 * start] : ends[2 * step + 1]]])
-            response_start = int(len(tokens) - (ends[2 * step + 1] - ends[2 * step]))
-            return Example(tokens, np.arange(len(tokens)) >= response_start, response_start)
+        window: windows.Window = rendered
+        if draft.pieces:
+            window = windows.cut_from(self._join(pieces, conversation.taught), list(map(len, pieces)), first_prompt)
+        limit, overlong = self.config.max_length, False
 
-        return window
+        def fitted() -> Iterator[Example]:
+            nonlocal overlong
+            for start, step, example in windows.fullest_windows(window, conversation.taught, limit):
+                overlong |= start > 0 or len(example.tokens) > limit
+                if start:
+                    notes.add(draft.record.where, f"the conversation is split at turns for --data.max-length {limit}")
+                if len(example.tokens) > limit:
+                    yield self._shortened(example, draft.escaped.with_messages(conversation.window(step, step)), notes)
+                else:
+                    yield example
 
-
-def _is_prefix(first: np.ndarray, second: np.ndarray) -> bool:
-    return np.array_equal(first, second[: len(first)])
+        examples = list(windows.merged(fitted()))
+        return self._finished(examples, overlong, draft.record)
