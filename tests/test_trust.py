@@ -53,6 +53,7 @@ def test_a_small_update_survives_scoring_and_export(flags, sums, tmp_path):
     assert np.linalg.norm(tiny.torch_logits(exported, tokens) - untrained - exact) < 0.01 * np.linalg.norm(exact)
     tiny.doran("eval", "--model", tmp_path / "merged", "--data", sums, "--exact-match", False, "--workdir", tmp_path)
     assert results(tmp_path)["settings"]["dtype"] == "float32"
+    assert "would round away" in tiny.refusal("train", "--model", tmp_path / "merged", "--data.train", sums)
 
 
 def test_a_large_update_is_exported_in_the_bases_type(flags, tmp_path):

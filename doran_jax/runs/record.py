@@ -5,6 +5,7 @@ from typing import Any
 
 from doran_jax.config import Config
 from doran_jax.errors import require
+from doran_jax.hub.merged import NEEDS_FLOAT32
 from doran_jax.runs.batching import total_steps
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
@@ -25,6 +26,10 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
         config = config.with_settings({name: used[name] for name in stored.get("defaulted", []) if given[name] is None})
         metadata = stored["facts"]
     task = make_task(config, metadata)
+    require(
+        config.dtype == "float32" or not task.pretrained.config.get(NEEDS_FLOAT32),
+        f"{config.model} holds an update that bfloat16 would round away. Give --dtype float32, or --init-from its run.",
+    )
     task.check_training_source()
     if isinstance(task, LanguageTask) and config.adapter.tokens is None:
         tokens = () if stored else task.pretrained.untrained_tokens(task.encoder.template_tokens)
