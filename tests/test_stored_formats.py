@@ -44,3 +44,12 @@ def test_a_sweep_of_format_1_repeats_no_run_and_is_reported(tmp_path, monkeypatc
     assert runs(copy) == runs(STORED)
     tiny.doran("report", "sweep")
     assert "base,21.59,5.2843" in (copy / "sweep/report/loss.csv").read_text()
+
+
+def test_a_sweep_of_format_1_goes_on_in_the_template_that_it_began_with(tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(STORED, tmp_path / "stored"))
+    (run,) = copy.glob("sweep/runs/*-test-*")
+    losses = tiny.losses(run)
+    shutil.rmtree(run)
+    tiny.doran("sweep", "--config", "sweep.py")
+    assert tiny.losses(run) == pytest.approx(losses, rel=1e-4)

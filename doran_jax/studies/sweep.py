@@ -1,8 +1,10 @@
 """`doran sweep`: validates each cell's candidates, then tests the best."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, UserError, require
@@ -64,9 +66,20 @@ class Runner:
             if not self.folder.outcome(name).finished:
                 self.folder.outcomes[name] = self._train(name)
 
+    @functools.cached_property
+    def _templates(self) -> dict[tuple[Any, ...], str | None]:
+        """The default template that each source has had so far. A sweep keeps it, so that its runs can be compared."""
+        started = [name for name in self.configs if self.folder.run(name).record.exists()]
+        one_each = {_source(self.configs[name]): name for name in started if not self.configs[name].data.template}
+        return {
+            source: self.folder.run(name).read_record()["facts"].get("template") for source, name in one_each.items()
+        }
+
     def _train(self, name: str) -> Outcome:
+        config = self.configs[name]
+        data = config.data.with_given(spare_test=True).with_defaults(template=self._templates.get(_source(config)))
         try:
-            results = train(dataclasses.replace(self.configs[name], workdir=str(self.folder.run(name).path)), self.kept)
+            results = train(config.with_given(workdir=str(self.folder.run(name).path), data=data), self.kept)
         except DivergedError as error:
             log.warning(f"{name} diverged; the sweep goes on.")
             if cluster.is_leader():
@@ -75,3 +88,7 @@ class Runner:
         if results is None or self.metric not in results:
             raise UserError(f"{name} has no {self.metric}. Give the sweep metric='loss', or data with answers.")
         return Outcome(results)
+
+
+def _source(config: Config) -> tuple[Any, ...]:
+    return config.model, config.data.train, config.data.columns
