@@ -117,8 +117,10 @@ def test_a_warm_start_is_the_earlier_model_and_exports_as_one_adapter(source, tr
     else:
         shutil.copytree(trained, tmp_path / "earlier")
     run = tmp_path / "run"
-    command = ["train", "--init-from", tmp_path / "earlier", "--data.train", sums, "--dtype", "float32"]
+    command = ["train", "--init-from", tmp_path / "earlier", "--dtype", "float32"]
+    command += ["--data.train", sums] * (source == "peft")
     command += ["--batch-size", 8, "--steps", 2, "--checkpoint-every", 1, "--optim.learning-rate", 0]
+    command += ["--eval.every", 0, "--eval.no-exact-match"]
     assert "--init-from has 4" in tiny.refusal(*command, "--adapter.rank", 5, "--workdir", run)
     tiny.doran(*command, "--workdir", run)
     shutil.rmtree(tmp_path / "earlier")

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from doran_jax.config import AdapterConfig, Config
+from doran_jax.config import AdapterConfig, Config, DataConfig
 from doran_jax.errors import require
 from doran_jax.files import absolute_path
 from doran_jax.hub import peft
@@ -24,7 +24,7 @@ INHERITED = ("method", "rank", "alpha", "targets", "shared", "heads", "hidden", 
 
 
 def inherit(config: Config) -> Config:
-    """Takes the adapter's shape, and the model and the data's layout unless they are given, from `config.init_from`."""
+    """Takes the adapter's shape, and the model, the data and its layout unless they are given, from `config.init_from`."""
     if not config.init_from:
         return config
     source = absolute_path(config.init_from)
@@ -38,6 +38,10 @@ def inherit(config: Config) -> Config:
         )
     adapter = dataclasses.replace(config.adapter, **{name: getattr(earlier.adapter, name) for name in INHERITED})
     config = config.with_defaults(model=earlier.model)
+    if not config.data.train:  # More epochs of the same data, read in the same way.
+        defaults = vars(DataConfig())
+        given = {name: value for name, value in vars(config.data).items() if value != defaults[name]}
+        config = config.with_given(data=dataclasses.replace(earlier.data, **given))
     return dataclasses.replace(
         config.with_defaults(revision=earlier.revision) if config.model == earlier.model else config,
         adapter=adapter.with_defaults(tokens=earlier.adapter.tokens or None, detach_norm=earlier.adapter.detach_norm),
