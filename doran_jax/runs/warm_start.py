@@ -24,7 +24,7 @@ INHERITED = ("method", "rank", "alpha", "targets", "shared", "heads", "hidden", 
 
 
 def inherit(config: Config) -> Config:
-    """Takes the adapter's shape, and the model, the data and its layout unless they are given, from `config.init_from`."""
+    """Takes from `config.init_from` the shape of the adapter, and unless they are given, the model and the data."""
     if not config.init_from:
         return config
     source = absolute_path(config.init_from)
