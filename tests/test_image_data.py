@@ -1,8 +1,11 @@
 """Image files, folder layouts, and TensorFlow Datasets."""
 
+import inspect
 import io
 import json
+import re
 import sys
+import tomllib
 
 import numpy as np
 import pyarrow.parquet
@@ -184,6 +187,14 @@ def test_each_benchmark_task_fits_its_installed_builder(name):
     assert isinstance(features["image"], tfds.features.Image)
     row = blank_row(features)
     assert (dataset.label(row) if dataset.label else row["label"]) == dataset.classes - 1
+
+
+def test_the_prepare_extra_has_what_the_builders_import():
+    builders = [type(tfds.builder(dataset.tfds)) for dataset in (VTAB | FGVC).values() if dataset.tfds]
+    sources = "".join(inspect.getsource(inspect.getmodule(cls)) for cls in [tfds.core.DatasetBuilder, *builders])
+    imported = set(re.findall(r"(?:lazy_imports\.|import )(cv2|h5py|importlib_resources|tensorflow)\b", sources))
+    extra = tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["prepare"]
+    assert imported and {"opencv-python-headless" if name == "cv2" else name for name in imported} <= set(extra)
 
 
 def test_label_rules_at_their_thresholds():

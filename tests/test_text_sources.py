@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import http.server
+import io
 import json
 import os
 import shutil
@@ -198,32 +199,40 @@ def test_parquets_label_numbers_get_their_names(task, tmp_path):
 
 @pytest.fixture
 def hub():
-    """A loopback server with one dataset, me/codes."""
+    """A loopback server with two datasets."""
     splits = "[{split: train, path: a.csv}, {split: dev, path: b.csv}]"
-    card = f"---\nconfigs:\n- config_name: default\n  data_files: {splits}\n---"
-    files = {
-        "README.md": card.encode(),
-        "a.csv": b"prompt,completion\na,007\nb,NA\n",
-        "b.csv": b"prompt,completion\nc,1\n",
+    pictures = pyarrow.table({"image": [{"bytes": b"PNG", "path": "a.png"}], "label": ["owl"]})
+    pyarrow.parquet.write_table(pictures, parquet := io.BytesIO())
+    repositories = {
+        "me/codes": {
+            "README.md": f"---\nconfigs:\n- config_name: default\n  data_files: {splits}\n---".encode(),
+            "a.csv": b"prompt,completion\na,007\nb,NA\n",
+            "b.csv": b"prompt,completion\nc,1\n",
+        },
+        "me/pictures": {
+            "README.md": b"---\nconfigs:\n- config_name: owls\n  data_files: c.parquet\n---",
+            "c.parquet": parquet.getvalue(),
+        },
     }
     commit = "c" * 40
-    entries = [
-        {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
-        for name, body in files.items()
-    ]
-    about = {"id": "me/codes", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+
+    def respond(path, form):
+        repository = next((name for name in repositories if name in path), None)
+        files = repositories.get(repository, {})
+        if not repository or "/resolve/" in path:
+            return files.get(path.rpartition("/")[2]), "EntryNotFound" if repository else "RepoNotFound"
+        entries = [
+            {"type": "file", "path": name, "size": len(body), "oid": hashlib.sha1(body).hexdigest()}
+            for name, body in files.items()
+            if name in form.get("paths", files)
+        ]
+        about = {"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return json.dumps(entries if "/tree/" in path or "/paths-info/" in path else about).encode(), None
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            path = urllib.parse.urlparse(self.path).path
-            asked = urllib.parse.parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            if "/me/codes" not in path:
-                body, error = None, "RepoNotFound"
-            elif "/resolve/" in path:
-                body, error = files.get(path.rpartition("/")[2]), "EntryNotFound"
-            else:
-                listed = [entry for entry in entries if entry["path"] in asked.get("paths", files)]
-                body = json.dumps(listed if "/tree/" in path or "/paths-info/" in path else about).encode()
+            form = urllib.parse.parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            body, error = respond(urllib.parse.urlparse(self.path).path, form)
             self.send_response(404 if body is None else 200)
             headers = {"X-Error-Code": error} if body is None else {"ETag": hashlib.sha1(body).hexdigest()}
             for name, value in (headers | {"X-Repo-Commit": commit, "Content-Length": len(body or b"")}).items():
@@ -246,6 +255,7 @@ READ_FROM_THE_HUB = """
 import json, datasets, huggingface_hub
 from doran_jax import UserError
 from doran_jax.data import hub_datasets
+from doran_jax.data.images.sources import open_images
 from doran_jax.data.row_notes import RowNotes
 from doran_jax.data.text.columns import Columns
 from doran_jax.data.text.records import Reader
@@ -258,6 +268,8 @@ def read(source, role):
     except UserError as error:
         return str(error)
 
+images = open_images("hf:me/pictures/owls", "train")
+assert (images.labels, images.read(0)) == (["owl"], b"PNG")
 found = [read("hf:me/codes", "train"), read("hf:me/codes", "test"), read("hf:me/codes:dev", "train")]
 found += [read("hf:me/codes:other", "train"), read("hf:me/absent", "train")]
 hub_datasets._listed_on_hub.cache_clear()
@@ -276,3 +288,11 @@ def test_a_hub_dataset_is_read_as_typed_and_again_without_a_network(hub, tmp_pat
     *found, no_split, no_dataset, offline = json.loads(tiny.finish(tiny.spawn(code=READ_FROM_THE_HUB)).splitlines()[-1])
     assert found == [["007", "NA"], ["1"], ["1"]] and offline == found[0]
     assert "no split 'other', only train, dev" in no_split and "hf:me/absent cannot be read" in no_dataset
+
+
+def test_other_held_out_data_may_have_our_names_but_not_lack_a_mapped_context(task, tmp_path):
+    train = tiny.write_rows(tmp_path / "a.jsonl", [{"q": "a", "notes": "b", "completion": "c"}])
+    flags = ["--data.eval", tiny.write_rows(tmp_path / "b.jsonl", tiny.sums(2)), "--data.columns", "prompt=q"]
+    assert sizes(task(train, *flags)) == (1, 2)
+    with pytest.raises(UserError, match=r"input=notes: .*b\.jsonl"):
+        sizes(task(train, *flags, "input=notes"))

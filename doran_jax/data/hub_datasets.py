@@ -51,7 +51,6 @@ def load_split(source: str, split: str) -> Any:
 def _arguments(source: str) -> dict[str, Any]:
     if source.startswith(HUB_PREFIX):
         parts = source.removeprefix(HUB_PREFIX).partition(":")[0].split("/", 2)
-        require(len(parts) > 1, f"{source}: a dataset's name is {HUB_PREFIX}OWNER/DATASET[/SUBSET][:SPLIT].")
         return {"path": "/".join(parts[:2]), "name": parts[2] if parts[2:] else None}
     return {"path": os.path.abspath(source)} if os.path.isdir(source) else {"path": "parquet", "data_files": source}
 
@@ -88,5 +87,6 @@ def _library(source: str) -> Iterator[Any]:
         yield datasets
     except (OSError, ValueError, RuntimeError, httpx.HTTPError, datasets.exceptions.DatasetsError) as error:
         advice = f" Name one as {HUB_PREFIX}OWNER/DATASET/SUBSET." * ("Config name is missing" in str(error))
-        cause = " ".join(str(error).partition("Example of usage")[0].split())
+        detail = error.__cause__ if isinstance(error, datasets.exceptions.DatasetGenerationError) else error
+        cause = " ".join(str(detail).partition("Example of usage")[0].split())
         raise UserError(f"{source} cannot be read as a dataset: {cause}{advice}") from None

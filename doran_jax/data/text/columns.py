@@ -60,5 +60,8 @@ class Columns:
     def unmatched(self, present: Collection[str]) -> dict[str, str]:
         return {ours: theirs for ours, theirs in self.mapping.items() if theirs and theirs not in present}
 
-    def without(self, parts: Collection[str]) -> "Columns":
-        return Columns({ours: theirs for ours, theirs in self.mapping.items() if ours not in parts})
+    def for_other_table(self, present: Collection[str]) -> "Columns":
+        """Data other than that which the mapping was made for may have our own names for the parts that it needs."""
+        needed = {part for shape in SHAPES.values() for part in shape.needed}
+        absent = needed.intersection(self.unmatched(present))
+        return Columns({ours: theirs for ours, theirs in self.mapping.items() if ours not in absent})

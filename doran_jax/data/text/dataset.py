@@ -159,6 +159,8 @@ class TextDataset:
     def _with_label_words(self, records: Iterable[Record], notes: RowNotes) -> Iterator[Record]:
         for record in records:
             if record.shape != "label":
+                if record.answer and not choices(record):
+                    notes.unused_columns[self.columns.mapping.get("answer", "answer")] = None
                 yield record
             elif record.answer in self.words:
                 yield dataclasses.replace(record, response=self.words[record.answer])

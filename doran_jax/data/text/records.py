@@ -86,7 +86,7 @@ class Reader:
         yield from _Table(self._columns_for(list(first.cells)), first, self.notes).records(rows)
 
     def _columns_for(self, present: list[str]) -> Columns:
-        return self.columns.without(self.columns.unmatched(present)) if self.columns_may_differ else self.columns
+        return self.columns.for_other_table(present) if self.columns_may_differ else self.columns
 
     def _rows(self, path: Path) -> Iterator[Row]:
         def is_header(names: list[str]) -> bool:

@@ -25,19 +25,19 @@ def read_new_rows(path: Path, config: DataConfig, stand_in: str, notes: RowNotes
     mapped, rows = Columns(config.column_names), []
 
     def parts(present: Any) -> dict[str, str]:
-        return mapped.without(mapped.unmatched(present)).parts("label", present)
+        return mapped.for_other_table(present).parts("label", present)
 
     def add_bad(where: str, cause: str, cells: dict[str, Any] | None = None) -> None:
         notes.add_bad(where, cause)
         rows.append(NewRow(where, cells or {}, None))
 
     lacks_text = f"{path} has no column {mapped.mapping.get('text', 'text')!r}. Give --columns text=YOURS."
-    has_text = False
+    seen: set[str] = set()
     try:
         for row in read_table(path, lambda names: "text" in parts(names), True, config.encoding, add_bad):
             written = with_numbers(dict(zip(row.headings, row.cells.values(), strict=True)))
             cells = {part: row.cells[column] for part, column in parts(row.cells).items()}
-            has_text |= "text" in cells
+            seen.update(cells)
             try:
                 rows.append(NewRow(row.where, written, parse(Row(row.where, cells | {"label": stand_in}), "label")))
             except BadRow as error:
@@ -46,5 +46,8 @@ def read_new_rows(path: Path, config: DataConfig, stand_in: str, notes: RowNotes
         raise UserError(lacks_text) from None
     except EncodingError as error:
         raise UserError(f"{error} Or give --encoding, such as cp1252 or utf-16.") from None
-    require(has_text or not rows, lacks_text)
+    require("text" in seen or not rows, lacks_text)
+    for part in ("input", "system"):
+        theirs = mapped.mapping.get(part)
+        require(part in seen or not theirs or not rows, f"{path} has no column {theirs!r}, which is the {part}.")
     return rows
