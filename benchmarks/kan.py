@@ -1,6 +1,6 @@
 """Time to equal error, beside jaxKAN and pykan: python -m benchmarks.kan
 
-Each side runs in a process of its own, in float64, on the same points. Its clock starts after the imports and covers
+Each side runs in a process of its own, in float64, on as many points. Its clock starts after the imports and covers
 compilation, but not the measuring of errors.
 """
 

@@ -1,6 +1,7 @@
 """One side of benchmarks/kan.py. It prints a list of (seconds, error) as JSON."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -12,13 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from doran_jax.kan import PROBLEMS, fitting, solving, training
-from doran_jax.kan.collocation import boundary_points, even_points
-from doran_jax.kan.levenberg import LeastSquares
+from doran_jax.kan import PROBLEMS, Training, fitting, regression, solving
+from doran_jax.kan.collocation import boundary_points, conditions, even_points, natural_units
+from doran_jax.kan.levenberg import LeastSquares, blas_threads, levenberg_marquardt
+from doran_jax.kan.model import Scaling
 
 HEAT = PROBLEMS["heat"]
 MLP_WIDTH = 18
-"""Two hidden layers of this width have about as many parameters as the default KAN."""
+"""Two hidden layers of this width have about as many parameters as a KAN of width 24."""
 
 
 def samples(problem, seed):
@@ -58,35 +60,48 @@ def mlp_jacobian(layers, points):
     return jnp.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
 
-def ours(side, problem, _, seed):
-    """`kan.solve` or `kan.fit` with default settings, watched step by step. `mlp` swaps only the network."""
+def kan_side(side, problem, _, seed):
+    """With default settings. `kan.solve` is timed as a whole, and `kan.fit` is watched step by step."""
     x, y, test_x, test_y = samples(problem, seed)
-    history, draw, sizes = [], np.random.default_rng(seed), [2, MLP_WIDTH, MLP_WIDTH, 1]
-    shapes = itertools.pairwise(sizes)
+    settings, start, history = Training(seed=seed), time.perf_counter(), []
+    if problem == "heat":
+        model = solving.solve(dataclasses.replace(HEAT, boundary=HEAT.solution, solution=None), training=settings).model
+        return [(time.perf_counter() - start, error(problem, model(test_x), test_y))]
+
+    def watched(*arguments):
+        for step in levenberg_marquardt(*arguments):
+            history.append((time.perf_counter() - start, step.params))
+            yield step
+
+    regression.levenberg_marquardt = watched
+    model = fitting.fit(x, y, (test_x, test_y), training=settings).model
+
+    def predict(params):
+        piece = model.pieces[0]._replace(network=model.network.clone(width=len(params["c"])), params=params)
+        return dataclasses.replace(model, pieces=[piece])(test_x)
+
+    return [(seconds, error(problem, predict(params), test_y)) for seconds, params in history]
+
+
+def mlp_side(side, problem, _, seed):
+    """200 steps of our Levenberg-Marquardt."""
+    x, y, test_x, test_y = samples(problem, seed)
+    start, draw = time.perf_counter(), np.random.default_rng(seed)
+    shapes = itertools.pairwise([2, MLP_WIDTH, MLP_WIDTH, 1])
     layers = [(draw.standard_normal((m, n)) / m**0.5, 0.1 * draw.standard_normal(n)) for m, n in shapes]
-
-    def watched(optimise):
-        def path(least_squares, own_start, points, steps, option):
-            params = own_start
-            if side == "mlp":
-                least_squares, params = LeastSquares(jax.jit(jax.vmap(mlp_miss, (None, 0))), mlp_jacobian), layers
-                option = jax.tree.map(np.ones_like, layers) if isinstance(option, dict) else option  # The prior
-            for step in optimise(least_squares, params, points, steps, option):
-                history.append((time.perf_counter() - start, step.params))
-                yield step._replace(params=own_start) if side == "mlp" else step
-
-        return path
-
-    training.levenberg_marquardt = watched(training.levenberg_marquardt)
-    training.validated_path = watched(training.validated_path)
-    settings, start = training.Training(seed=seed), time.perf_counter()
-    trained = (
-        solving.solve(HEAT, training=settings) if x is None else fitting.fit(x, y, (test_x, test_y), training=settings)
-    )
-    network, scaling = trained.model.network, trained.model.scaling
-    predict = jax.jit(mlp if side == "mlp" else lambda params, x: network.apply({"params": params}, x))
-    made = ((s, predict(params, scaling.inputs(test_x)) * scaling.scale + scaling.shift) for s, params in history)
-    return [(seconds, error(problem, predicted, test_y)) for seconds, predicted in made]
+    if problem == "heat":
+        places = even_points(solving.INTERIOR_PER_DIMENSION, 2), boundary_points(solving.BOUNDARY_PER_DIMENSION, 2)
+        scaling, unit = natural_units(HEAT, *places)
+        points = conditions(HEAT, scaling, *places, unit)
+    else:
+        scaling = Scaling.of(x, y)
+        points = scaling.points(x, y)
+    least_squares = LeastSquares(jax.jit(jax.vmap(mlp_miss, (None, 0))), mlp_jacobian)
+    with blas_threads(len(points.x), MLP_WIDTH**2):
+        path = levenberg_marquardt(least_squares, layers, points, 200, 0)
+        history = [(time.perf_counter() - start, step.params) for step in path]
+    predictions = ((s, mlp(params, scaling.inputs(test_x)) * scaling.scale + scaling.shift) for s, params in history)
+    return [(seconds, error(problem, predicted, test_y)) for seconds, predicted in predictions]
 
 
 def jaxkan(side, problem, limit, seed):
@@ -168,7 +183,7 @@ def pykan(side, problem, limit, seed):
 if __name__ == "__main__":
     side, problem, limit, seed = sys.argv[1:]
     jax.config.update("jax_enable_x64", True)
-    function = {"jaxkan": jaxkan, "pykan": pykan}.get(side.partition("-")[0], ours)
+    function = {"kan": kan_side, "mlp": mlp_side, "jaxkan": jaxkan, "pykan": pykan}[side.partition("-")[0]]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch), contextlib.redirect_stdout(sys.stderr):
         measured = function(side, problem, float(limit), int(seed))
     print(json.dumps(measured))

@@ -72,6 +72,37 @@ def test_irrelevant_columns_are_ignored_and_a_pure_interaction_is_found():
     assert trained.results["rmse"] < 0.12
 
 
+@pytest.mark.parametrize(
+    ("columns", "function"),
+    [(20, lambda x: np.cos(np.pi * x[:, :2]).prod(1)), (3, lambda x: x.prod(1))],
+    ids=["waves", "triple"],
+)
+def test_inputs_that_have_no_effect_alone_are_found(columns, function):
+    draw = np.random.default_rng(8)
+    x = draw.uniform(-1, 1, (600, columns))
+    assert kan.fit(x, function(x) + 0.02 * draw.normal(size=600)).results["rmse"] < 0.03
+
+
+def test_an_input_with_a_long_tail_is_resolved_where_most_rows_lie():
+    draw = np.random.default_rng(9)
+    x = draw.lognormal(0, 2, 400)
+    model = kan.fit(x, np.log(x + 0.3) + 0.05 * draw.normal(size=400)).model
+    assert model([0.2, 1, 3, 20]) == pytest.approx(np.log([0.5, 1.3, 3.3, 20.3]), abs=0.05)
+
+
+def test_a_dozen_exact_rows_are_enough_for_a_curve():
+    x, between = np.linspace(0, 6, 14), np.linspace(0.2, 5.8, 30)
+    assert kan.fit(x, np.sin(x), (between, np.sin(between))).results["rmse"] < 0.01
+
+
+def test_few_rows_of_many_inputs_are_not_overfitted():
+    draw = np.random.default_rng(1)
+    x = draw.normal(size=(1060, 10))
+    y = x[:, 0] + draw.normal(size=1060)
+    found = kan.fit(x[:60], y[:60], (x[60:], y[60:])).results
+    assert found["rmse"] < found["linear_rmse"]
+
+
 def test_many_weak_inputs_are_kept_as_well_as_a_linear_model_keeps_them():
     draw = np.random.default_rng(3)
     x = draw.normal(size=(3000, 30))
@@ -98,11 +129,11 @@ def test_overlap_with_the_users_held_out_rows_is_counted(tmp_path, capsys):
 
 def test_an_ordinary_table_is_fitted_and_each_column_accounted_for(tmp_path, capsys):
     draw = np.random.default_rng(5)
-    lines = ["Plot ID;Owner;Soil;Rain;Luck;Year;y"]
+    lines = ["Plot ID;Owner;Soil;Rain;Luck;Farm;y"]
     for row in range(300):
         soil, rain = draw.choice([0, 1, 2, 2]), draw.uniform(0, 2)
         y = [0, 5, 2][soil] + (rain**2 if row % 10 else -1) + 0.05 * draw.normal()
-        cells = [row, f"Zoë {row}", ["clay", "loam", "sand"][soil], rain if row % 10 else "NA", draw.normal(), 2020]
+        cells = [row, f"Zoë {row}", ["clay", "loam", "sand"][soil], rain if row % 10 else "NA", draw.normal(), "Ash"]
         lines.append(";".join(map(str, [*cells, "" if row == 7 else y])).replace(".", ","))
     (data := tmp_path / "a.csv").write_text("\n".join(lines), "cp1252")
     assert "--encoding" in tiny.refusal("kan", "fit", "--data", data, "--target", "y", "--workdir", tmp_path / "run")
@@ -131,8 +162,19 @@ def test_predict_gives_a_line_for_each_row_and_follows_a_trend_beyond_the_data(t
     assert "1 rows have no prediction" in warnings
 
 
+@pytest.mark.parametrize("optimizer", ["lm", "gd"])
+def test_text_that_is_left_out_is_not_needed_again(optimizer):
+    draw = np.random.default_rng(7)
+    x = {f"x{index}": draw.normal(size=60) for index in range(8)}
+    y = sum(x.values()) / 3 + draw.normal(size=60)
+    table = {"farm": ["Ash"] * 60, **x, "name": [f"n{row}" for row in range(60)]}
+    model = kan.fit(table, y, None, kan.Architecture(4), kan.Training(optimizer, steps=2)).model
+    assert model.used and (model(x) == model(table)).all()
+
+
 def test_a_table_with_no_signal_predicts_its_mean(tmp_path, capsys):
-    table = np.random.default_rng(6).normal(size=(40, 2))
+    half = np.random.default_rng(6).normal(size=(20, 2))
+    table = np.vstack([half, half * [-1, 1]])  # With no correlation, even by chance.
     fit(data := save(tmp_path / "a.csv", "x,y", table), "--eval", data)
     assert [float(row["prediction"]) for row in predict(data, capsys)[0]] == pytest.approx([table[:, 1].mean()] * 40)
 
@@ -172,11 +214,21 @@ def test_the_papers_optimizers_report_their_prediction_and_repeated_rows(tmp_pat
     assert "stopped being finite" in tiny.refusal(*command, "--step-size", 1000, "--workdir", tmp_path / "other")
 
 
-def test_solve_reaches_the_heat_equations_solution(tmp_path):
-    tiny.doran("kan", "solve", "--problem", "heat", "--workdir", tmp_path)
-    assert results(tmp_path)["relative_l2"] < 1e-5 and results(tmp_path)["residual"] < 1e-3
-    assert kan.Model.load(tmp_path)([[0.3, 0.2]]) == pytest.approx(np.exp(-0.3) * np.sin(0.2 * np.pi), abs=1e-5)
-    assert (tmp_path / "solution.png").read_bytes().startswith(b"\x89PNG")
+def test_solve_reaches_the_heat_equations_solution(tmp_path, capsys):
+    tiny.doran("kan", "solve", "--problem", "heat", "--workdir", run := tmp_path / "run")
+    found = results(run)
+    assert found["converged"] and found["relative_l2"] < 1e-5 and found["residual"] < 1e-3
+    assert (run / "solution.png").read_bytes().startswith(b"\x89PNG")
+    (inside, outside), _ = predict(save(tmp_path / "a.csv", "t,x1", [[0.3, 0.2], [1.5, 0.2]]), capsys)
+    assert float(inside["prediction"]) == pytest.approx(np.exp(-0.3) * np.sin(0.2 * np.pi), abs=1e-5)
+    assert outside["prediction"] == ""
+
+
+def test_a_solve_that_falls_short_fails_and_says_how_far_it_got(tmp_path):
+    message = tiny.refusal("kan", "solve", "--problem", "fokker_planck", "--steps", 8, "--workdir", tmp_path)
+    found = results(tmp_path)
+    assert not found["converged"] and f"estimated error is {found['estimated_error']:.1e}" in message
+    assert found["relative_l2"] > 1e-4 and found["estimated_error"] == pytest.approx(found["relative_l2"], rel=0.7)
 
 
 def test_a_users_problem_in_physical_units_needs_no_solution(tmp_path):
@@ -264,6 +316,8 @@ def test_bad_settings_are_refused_and_leave_nothing_behind(tmp_path):
     assert "past Levenberg-Marquardt's limits" in tiny.refusal(*solve, "--width", 1000)
     assert "--size must be from 4" in tiny.refusal(*solve, "--basis", "bspline", "--size", 3)
     assert "neither a file nor in heat" in tiny.refusal(*solve, "--problem", "wave")
+    assert "--tolerance must be" in tiny.refusal(*solve, "--tolerance", 0)
+    assert "--tolerance is for" in tiny.refusal(*solve, "--tolerance", 0.1, "--optimizer", "gd")
     assert not list(tmp_path.iterdir())
     (tmp_path / "kept").touch()
     assert "is not empty" in tiny.refusal(*solve, "--workdir", tmp_path)

@@ -126,8 +126,10 @@ class Solve(Trains):
 
     problem: str
     """heat, advection, fokker_planck, anisotropic, or a Python file whose get_problem() returns a Problem."""
+    tolerance: float | None = None
+    """For the estimated relative L2 error, with lm. The command fails if it is not reached. Default: 1e-4."""
     interior: int | None = None
-    """Training points. Default: 600 for each coordinate of space."""
+    """The points that a network starts with. Default: 600 for each coordinate of space."""
     boundary: int | None = None
     """Default: 180 for each coordinate of space."""
 
@@ -140,11 +142,18 @@ def solve(options: Solve) -> None:
     known = options.problem in kan.PROBLEMS
     require(known or Path(options.problem).is_file(), f"--problem is neither a file nor in {', '.join(kan.PROBLEMS)}.")
     problem = kan.PROBLEMS[options.problem] if known else read_config(options.problem, kan.Problem, "get_problem")
+    shortfall = None
     with new_folder(options.workdir) as folder:
-        trained = kan.solve(problem, options.architecture, options.training, options.interior, options.boundary)
+        try:
+            trained = kan.solve(
+                problem, options.architecture, options.training, options.interior, options.boundary, options.tolerance
+            )
+        except kan.ToleranceError as error:
+            trained, shortfall = error.trained, str(error)
         trained.model.save(folder)
         plot_solution(folder / "solution.png", trained, problem)
         _report(folder, trained.results)
+    require(not shortfall, f"{shortfall} The best that was found is in {options.workdir}.")
     log.info(f"Saved to {options.workdir}.")
 
 

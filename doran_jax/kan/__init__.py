@@ -10,7 +10,19 @@ with epy.lazy_api_imports(globals()):  # So that the command line starts without
     from doran_jax.kan.model import Model
     from doran_jax.kan.network import KAN
     from doran_jax.kan.problems import PROBLEMS, Problem
-    from doran_jax.kan.solving import solve
+    from doran_jax.kan.solving import ToleranceError, solve
     from doran_jax.kan.theorems import verify
 
-__all__ = ["KAN", "PROBLEMS", "Architecture", "Model", "Problem", "Training", "analyse", "fit", "solve", "verify"]
+__all__ = [
+    "KAN",
+    "PROBLEMS",
+    "Architecture",
+    "Model",
+    "Problem",
+    "ToleranceError",
+    "Training",
+    "analyse",
+    "fit",
+    "solve",
+    "verify",
+]

@@ -21,7 +21,8 @@ class Column:
     levels: Sequence[str] | None = None
     """Of a category, the commonest first, each with a feature. None for numbers."""
     fill: Sequence[float | None] = (None,)
-    """The features of a missing number, or of a level that is not listed. A last, extra one marks such cells."""
+    """The features of a missing number, or of a level that is not listed. A last, extra one marks such cells.
+    Empty for a column that is no input at all."""
 
     @classmethod
     def of(cls, name: str, values: np.ndarray) -> "Column":
@@ -59,7 +60,7 @@ class Column:
 
 
 def features_of(columns: Sequence[Column], values: Columns) -> np.ndarray:
-    return np.hstack([column.features(values[column.name]) for column in columns])
+    return np.hstack([column.features(values[column.name]) for column in columns if column.fill])
 
 
 def column_of_feature(columns: Sequence[Column]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Regression."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -22,23 +21,14 @@ from doran_jax.kan.columns import (
     take_rows,
 )
 from doran_jax.kan.convergence import near_duplicates
-from doran_jax.kan.levenberg import LeastSquares, blas_threads, levenberg_marquardt
-from doran_jax.kan.model import Piece, Regression, Scaling
-from doran_jax.kan.regularising import EvidencePenalty, clearly_lower
-from doran_jax.kan.residuals import Points, jacobian, residuals
-from doran_jax.kan.selection import relevant_inputs, weak_effects
+from doran_jax.kan.model import Scaling
+from doran_jax.kan.regression import least_squares, train_regression
 from doran_jax.kan.settings import Architecture, Training
-from doran_jax.kan.training import LM_STEPS, Trained, by_descent, gentle_start, narrow_network, outcome
+from doran_jax.kan.training import Trained, by_descent
 
 HELD_OUT_SHARE = 0.2
 LEAST_ROWS = 10
 MOST_FEATURES, MOST_FEATURE_CELLS = 2000, 25_000_000
-MOST_FITS = 3
-WIDTHS = (6, 12, 24)
-WIDER_MUST_REACH = 0.85
-"""Of the narrower network's squared error. The leave-one-out estimate flatters the wider one more."""
-LM_TOLERANCE = 5e-3
-ROUNDING = 1e-12
 EFFECT_ROWS = 2000
 
 
@@ -59,8 +49,11 @@ def fit(
     y = as_target(y, table)
     _, distinct = np.unique(row_groups([y, *table.values()]), return_index=True)
     unusable = {name: reason for name, values in table.items() if (reason := _why_unusable(values[distinct]))}
-    usable = [name for name in table if name not in unusable]
-    require(usable, "No column can be an input. " + " ".join(f"{name}: {why}." for name, why in unusable.items()))
+    usable = [name for name, values in table.items() if not (name in unusable and is_text(values))]
+    require(
+        len(unusable) < len(table),
+        "No column can be an input. " + " ".join(f"{name}: {why}." for name, why in unusable.items()),
+    )
     rows = np.flatnonzero(~np.isnan(y))
     without_target = len(y) - len(rows)
     if held_out is None:
@@ -78,24 +71,21 @@ def fit(
     table, y = take_rows(table, rows), y[rows]
     test_table, test_y = take_rows(test_table, test_rows), test_y[test_rows]
 
-    columns = [Column(name, fill=[0.0]) if name in unusable else Column.of(name, table[name]) for name in table]
+    columns = [Column.of(name, table[name]) if name in usable else Column(name, fill=[]) for name in table]
     count = len(column_of_feature(columns))
     require(
         count <= MOST_FEATURES and count * len(y) <= MOST_FEATURE_CELLS,
         f"{count:,} inputs, with one for each level of a category, on {len(y):,} rows is past the limits of "
         f"{MOST_FEATURES:,} inputs and {MOST_FEATURE_CELLS:,} for the product. Choose some with --inputs.",
     )
-    features, test_features = (
-        features_of(columns, values | {name: np.zeros(size) for name in unusable})
-        for values, size in ((table, len(y)), (test_table, len(test_y)))
-    )
+    features, test_features = features_of(columns, table), features_of(columns, test_table)
     with jax.enable_x64():
-        train = _by_levenberg if training.optimizer == "lm" else _by_descent
+        train = train_regression if training.optimizer == "lm" else _by_descent
         trained = train(features, y, architecture or Architecture(), training)
     model = dataclasses.replace(trained.model, inputs=tuple(table) if is_mapping(x) else (), columns=columns)
 
     scaled = Scaling.of(features, y).inputs(features)
-    slopes, intercept = _least_squares(features, y)
+    slopes, intercept = least_squares(features, y)
     groups = row_groups(
         [np.concatenate([y, test_y]), *(np.concatenate([table[name], test_table[name]]) for name in usable)]
     )
@@ -134,69 +124,6 @@ def _set_aside(groups: np.ndarray, seed: int) -> np.ndarray:
 def _by_descent(x: np.ndarray, y: np.ndarray, architecture: Architecture, training: Training) -> Trained:
     scaling = Scaling.of(x, y)
     return by_descent(scaling.points(x, y), (len(x),), scaling, architecture, training)
-
-
-def _by_levenberg(x: np.ndarray, y: np.ndarray, architecture: Architecture, training: Training) -> Trained:
-    """Each fit may leave a residual in which a weaker input stands out, and is then repeated with that input."""
-    _, distinct, counts = np.unique(row_groups([y, *x.T]), return_index=True, return_counts=True)
-    repeats = int(counts.min())
-    chosen: list[int] = []
-    pieces: list[Piece] = []
-    losses, nonlinear, residual = [1.0], np.zeros_like(y), y
-    for _ in range(MOST_FITS):
-        found = relevant_inputs(x, residual, repeats) if len(chosen) < x.shape[1] else set()
-        if found <= set(chosen):
-            break
-        chosen = sorted(found.union(chosen))
-        slopes, intercept = _least_squares(x[:, chosen], y)
-        beyond_linear = y - x[:, chosen] @ slopes - intercept
-        if beyond_linear.std() <= ROUNDING * y.std():
-            residual = np.zeros_like(y)
-            break
-        # Equal rows are one heavier point, so that none is taken as evidence for another.
-        pieces, losses = _fit_network(x[distinct][:, chosen], beyond_linear[distinct], counts, architecture, training)
-        nonlinear = sum((piece(x[:, chosen]) for piece in pieces), np.zeros_like(y))
-        residual = beyond_linear - nonlinear
-
-    others = sorted(set(range(x.shape[1])) - set(chosen))
-    slopes = np.zeros(x.shape[1])
-    slopes[others] = weak_effects(x[:, chosen], x[:, others], residual, repeats)
-    slopes[chosen], intercept = _least_squares(x[:, chosen], y - nonlinear - x @ slopes)
-    model = Regression((), [], pieces, chosen, slopes.tolist(), intercept)
-    return Trained(model, np.array(losses), results=outcome(losses))
-
-
-def _fit_network(
-    x: np.ndarray, y: np.ndarray, counts: np.ndarray, architecture: Architecture, training: Training
-) -> tuple[list[Piece], list[float]]:
-    """Widens while that clearly lowers the leave-one-out error. Returns the best network, or none, and its losses."""
-    count, inputs = x.shape
-    scaling = Scaling.of(x, y)._replace(shift=0.0)
-    points = Points(scaling.inputs(x), y / scaling.scale, np.sqrt(counts / counts.sum()))
-    least = (points.weight * points.target) ** 2
-    best: tuple[list[Piece], list[float]] = [], [float(least.sum())]
-    for network in dict.fromkeys(narrow_network(architecture, count, inputs, width) for width in WIDTHS):
-        problem = LeastSquares(functools.partial(residuals, network), functools.partial(jacobian, network))
-        start = gentle_start(network, inputs, training.seed)
-        penalty = EvidencePenalty(network, inputs, count)
-        losses = []
-        with blas_threads(count, len(penalty.weights)):
-            for step in levenberg_marquardt(problem, start, points, training.steps or LM_STEPS, LM_TOLERANCE, penalty):
-                losses.append(step.loss)
-            misses = np.asarray(residuals(network, step.params, points))
-            errors = penalty.leave_one_out(misses, np.asarray(jacobian(network, step.params, points))) ** 2
-        if not clearly_lower(errors, least):
-            break
-        best = [Piece(network, step.params, scaling)], losses
-        least = WIDER_MUST_REACH * errors
-    return best
-
-
-def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
-    """The slopes and the intercept."""
-    centre, spread = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
-    slopes = np.linalg.lstsq((x - centre) / spread, y - y.mean(), rcond=1e-10)[0] / spread
-    return slopes, float(y.mean() - centre @ slopes)
 
 
 def _column_report(model: Any, table: Columns, features: np.ndarray, unusable: dict[str, str]) -> dict[str, Any]:

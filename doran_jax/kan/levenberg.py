@@ -4,7 +4,7 @@ JAX gives the residuals and the Jacobian. The small dense algebra is LAPACK's, w
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,11 +19,47 @@ PROBE = 0.1
 PATIENCE = 10
 
 
-class LeastSquares(NamedTuple):
-    """Both are jitted functions of `(params, data)`."""
+class BlockJacobian(NamedTuple):
+    """Each of several equal runs of parameters moves only some of the residuals."""
 
-    residuals: Callable[[Any, Any], Array]
-    jacobian: Callable[[Any, Any], Array] | None = None
+    rows: Sequence[np.ndarray]
+    blocks: Sequence[np.ndarray]
+    """For each run, `[its rows, its parameters]`."""
+    height: int
+
+    @classmethod
+    def of(cls, jacobian: Any) -> "BlockJacobian":
+        if isinstance(jacobian, cls):
+            return jacobian
+        return cls([np.arange(len(jacobian))], [np.asarray(jacobian)], len(jacobian))
+
+    def jvp(self, tangent: np.ndarray) -> np.ndarray:
+        product = np.zeros(self.height)
+        for rows, block, part in zip(self.rows, self.blocks, np.split(tangent, len(self.blocks)), strict=True):
+            product[rows] += block @ part
+        return product
+
+    def vjp(self, cotangent: np.ndarray) -> np.ndarray:
+        return np.concatenate([cotangent[rows] @ block for rows, block in zip(self.rows, self.blocks, strict=True)])
+
+    def curvature(self) -> np.ndarray:
+        """`J^T J`."""
+
+        def product(first: int, second: int) -> np.ndarray:
+            if first == second:
+                return self.blocks[first].T @ self.blocks[first]
+            _, left, right = np.intersect1d(self.rows[first], self.rows[second], True, return_indices=True)
+            return self.blocks[first][left].T @ self.blocks[second][right]
+
+        runs = range(len(self.blocks))
+        return np.block([[product(first, second) for second in runs] for first in runs])
+
+
+class LeastSquares(NamedTuple):
+    """Both are compiled functions of `(params, data)`."""
+
+    residuals: Callable[[Any, Any], Any]
+    jacobian: Callable[[Any, Any], Array | BlockJacobian] | None = None
     """With a column for each parameter, in the tree's order. By default it comes from autodiff."""
 
 
@@ -31,7 +67,8 @@ class Step(NamedTuple):
     params: Any
     loss: float
     """The sum of the squared residuals."""
-    damping: float | None
+    damping: float
+    """Relative to the largest curvature."""
 
 
 def levenberg_marquardt(
@@ -41,7 +78,7 @@ def levenberg_marquardt(
     steps: int,
     tolerance: float,
     penalties: Callable[[np.ndarray, np.ndarray, float], np.ndarray] | None = None,
-    damping: float | None = None,
+    damping: float = 1.0,
 ) -> Iterator[Step]:
     """Yields the start and each step. It ends early once PATIENCE steps change the loss by under `tolerance` of it.
 
@@ -60,20 +97,22 @@ def levenberg_marquardt(
         yield Step(unflatten(theta), losses[-1], damping)
         if step == steps or (step >= PATIENCE and np.ptp(losses[-PATIENCE:]) <= tolerance * losses[-1]):
             return
-        slopes = np.asarray(jacobian(unflatten(theta), data))
-        curvature = slopes.T @ slopes
+        slopes = BlockJacobian.of(jacobian(unflatten(theta), data))
+        curvature = slopes.curvature()
         scale = curvature.diagonal().max()
-        damping = float(scale if damping is None else max(damping, 1e-15 * scale))
+        damping = max(damping, 1e-15)
         penalty = penalties(theta, curvature, losses[-1]) if penalties else np.zeros_like(theta)
         while True:
-            if not 0 < damping < 1e12 * scale:
+            if not (damping < 1e12 and scale > 0):
                 return  # No step lowers the loss.
-            factor, failed = scipy.linalg.lapack.dpotrf(curvature + np.diag(penalty + damping), lower=True)
+            damped = curvature.copy()
+            damped.flat[:: len(theta) + 1] += penalty + damping * scale
+            factor, failed = scipy.linalg.lapack.dpotrf(damped.T, lower=True, overwrite_a=True, clean=False)
             if not failed:
                 solve = functools.partial(scipy.linalg.cho_solve, (factor, True), check_finite=False)
-                velocity = -solve(r @ slopes + penalty * theta)
-                bend = 2 / PROBE * ((misses(theta + PROBE * velocity) - r) / PROBE - slopes @ velocity)
-                moved = theta + velocity - solve(bend @ slopes) / 2
+                velocity = -solve(slopes.vjp(r) + penalty * theta)
+                bend = 2 / PROBE * ((misses(theta + PROBE * velocity) - r) / PROBE - slopes.jvp(velocity))
+                moved = theta + velocity - solve(slopes.vjp(bend)) / 2
                 trial = misses(moved)
                 if trial @ trial + penalty @ moved**2 < losses[-1] + penalty @ theta**2:
                     break

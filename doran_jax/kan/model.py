@@ -72,7 +72,7 @@ class Piece(NamedTuple):
     def from_json(cls, network: dict[str, Any], stored: dict[str, Any]) -> "Piece":
         params: Any = {name: np.array(value) for name, value in stored["params"].items()}
         scaling: Any = {name: np.array(v) if isinstance(v, list) else v for name, v in stored["scaling"].items()}
-        return cls(KAN(**network), params, Scaling(**scaling))
+        return cls(KAN(**network).clone(width=len(params["c"])), params, Scaling(**scaling))
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,8 @@ class Regression(Model):
 
     network_inputs: list[int]
     """Indices of features."""
+    tails: list[list[float] | None]
+    """For each of those with a long tail, a centre and a spread: the network sees `asinh((x - centre) / spread)`."""
     slopes: list[float]
     intercept: float
 
@@ -154,14 +156,21 @@ class Regression(Model):
         """The network alone."""
         count = len(piece.scaling.centre)
         columns = [Column(name) for name in inputs or positional_names(count)]
-        return cls(inputs, columns, [piece], list(range(count)), [0.0] * count, 0.0)
+        return cls(inputs, columns, [piece], list(range(count)), [None] * count, [0.0] * count, 0.0)
 
     def of_features(self, features: np.ndarray) -> np.ndarray:
         linear = features @ np.array(self.slopes) + self.intercept
-        return linear + sum(piece(features[:, self.network_inputs]) for piece in self.pieces)
+        return linear + sum(piece(self.network_features(features)) for piece in self.pieces)
+
+    def network_features(self, features: np.ndarray) -> np.ndarray:
+        chosen = features[:, self.network_inputs]
+        for index, tail in enumerate(self.tails):
+            if tail:
+                chosen[:, index] = np.arcsinh((chosen[:, index] - tail[0]) / tail[1])
+        return chosen
 
     def out_of_range(self, x: Any) -> np.ndarray:
-        features = features_of(self.columns, self.read(x))[:, self.network_inputs]
+        features = self.network_features(features_of(self.columns, self.read(x)))
         return self.pieces[0].reach(features) > REACH if self.pieces else np.zeros(len(features), bool)
 
     @property
@@ -174,11 +183,17 @@ class Regression(Model):
 class Solution(Model):
     """Pieces whose boxes tile the problem's. Outside it there is no solution, and the value is NaN."""
 
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "Solution":
+        names = ("t", *(f"x{axis}" for axis in range(1, len(pieces[0].scaling.centre))))
+        return cls(names, [Column(name) for name in names], pieces)
+
     def of_features(self, features: np.ndarray) -> np.ndarray:
         values = np.full(len(features), np.nan)
-        for piece in self.pieces:
-            inside = piece.reach(features) <= 1 + 1e-6  # A point on a face may be rounded to either side.
-            values[inside] = piece(features[inside])
+        reaches = np.array([piece.reach(features) for piece in self.pieces])
+        nearest = np.where(reaches.min(0) <= 1 + 1e-6, reaches.argmin(0), -1)  # Rounding can put a face outside.
+        for index, piece in enumerate(self.pieces):
+            values[nearest == index] = piece(features[nearest == index])
         return values
 
     def out_of_range(self, x: Any) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 import scipy.linalg
 
-from doran_jax.kan.network import KAN
+from doran_jax.kan.network import KAN, Params
 
 FIRST_RIDGE = 0.2
 """Divided by the number of points, as the loss is."""
@@ -40,10 +40,13 @@ class EvidencePenalty:
             self.weights = (self.weights * change[self.groups]).clip(*RIDGE_RANGE)
         return self.weights
 
-    def leave_one_out(self, misses: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
+    def leave_one_out(self, params: Params, misses: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
         """What each point's miss would be had it not been trained on, if the network is linear in its parameters."""
-        leverage = np.square(jacobian @ self._inverse_factor(jacobian.T @ jacobian).T).sum(1)
-        return np.asarray(misses / (1 - leverage).clip(1e-9))
+        whitened = jacobian @ self._inverse_factor(jacobian.T @ jacobian).T
+        # The formula holds only at the optimum, so the linear model is solved afresh.
+        target = jacobian @ np.concatenate([params["a"].ravel(), params["c"].ravel()]) - misses
+        optimal_misses = whitened @ (target @ whitened) - target
+        return np.asarray(optimal_misses / (1 - np.square(whitened).sum(1)).clip(1e-12))
 
     def _inverse_factor(self, curvature: np.ndarray) -> np.ndarray:
         """Of the Cholesky factor of the penalised curvature."""

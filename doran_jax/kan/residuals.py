@@ -60,6 +60,12 @@ def jacobian(network: KAN, params: Params, points: Points) -> Float[Array, "poin
 
 
 @functools.partial(jax.jit, static_argnums=0)
+def outer_jacobian(network: KAN, params: Params, points: Points) -> Float[Array, "points outer_parameters"]:
+    """The columns for `c` alone."""
+    return _slopes(network, params, points).outer.reshape(len(points.x), -1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def gram(network: KAN, params: Params, points: Points) -> Float[Array, "points points"]:
     """Equation 7 without the Jacobian. In regression, `G = [(B B^T) * (W W^T) + sum_k Phi_k Phi_k^T] / (N m)`."""
     features, units, outer = _slopes(network, params, points)

@@ -15,7 +15,7 @@ class Architecture(Section):
     """The network of the paper's equation 2."""
 
     width: Positive[int] | None = None
-    """Hidden units, the paper's m. Default: up to 24 for lm, and 1024 for gd and sgd."""
+    """Hidden units, the paper's m. Default: lm chooses, and gd and sgd take 1024."""
     size: int = 6
     """Basis functions, the paper's n_d."""
     basis: Basis = "chebyshev"
@@ -34,7 +34,7 @@ class Training(Section):
     optimizer: Literal["lm", "gd", "sgd"] = "lm"
     """Levenberg-Marquardt, for accuracy; or the paper's gd and sgd, from its N(0, 1) start."""
     steps: Positive[int] | None = None
-    """Default: at most 200 for lm, otherwise 1000."""
+    """Default: for lm at most 200 a network in fit and 1500 in all in solve; otherwise 1000."""
     step_size: Positive[float] | None = None
     """For gd and sgd. Default: 1 / (2 sigma_max), times the batch's share for sgd."""
     batch_share: Positive[float] = 0.5

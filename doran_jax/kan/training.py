@@ -15,7 +15,7 @@ from doran_jax.kan.network import KAN, Params
 from doran_jax.kan.residuals import Points
 from doran_jax.kan.settings import Architecture, Training
 
-LM_STEPS, DESCENT_STEPS = 200, 1000
+DESCENT_STEPS = 1000
 USUAL_PARAMETERS = 1200
 MOST_PARAMETERS = 5000
 MOST_JACOBIAN_ENTRIES = 3 * 10**8
