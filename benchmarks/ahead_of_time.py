@@ -9,40 +9,42 @@ import sys
 import time
 
 import jax
-import numpy as np
 
 from doran_jax.cli.flags import parse_config
-from doran_jax.data.text.encoding import Example
-from doran_jax.data.text.packing import pack
-from doran_jax.runs.batching import traced_micro_step
+from doran_jax.data.text.packing import lay_out_rows
+from doran_jax.ops import backend
+from doran_jax.runs.batching import compiled_bytes, traced_micro_step
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
+
+TARGETS = {
+    "tpu": ("tpu", backend.TPU, "portable"),
+    "cuda": ("cuda", backend.GPU, "portable"),
+    "tpu with splash": ("tpu", backend.TPU, "splash"),
+}
 
 
 def main():
     task = make_task(parse_config("ahead_of_time", sys.argv[1:]))
     layout = Layout(task)
-    micro, start = layout.micro_batch(None), time.perf_counter()
-    rows = pack([Example(np.arange(2), np.arange(2) > 0)], micro.length, micro.total_rows).rows
-
-    def traced(attention):
-        task.config = task.config.with_settings({"compute.attention": attention})
-        return traced_micro_step(layout, micro, rows)
-
-    step, lowered = traced("portable"), []
-    with jax.set_mesh(layout.devices):
-        memory = step.lower().compile().memory_analysis()
-        seconds = time.perf_counter() - start
-        for name, program in {"tpu": step, "cuda": step, "tpu with splash": traced("splash")}.items():
-            program.lower(lowering_platforms=(name.split()[0],))
-            lowered.append(name)
+    micro = layout.micro_batch(None)
+    rows = lay_out_rows([[]] * micro.total_rows, micro.length)
+    start = time.perf_counter()
+    compiled = traced_micro_step(layout, micro, rows).lower().compile()
+    seconds = time.perf_counter() - start
+    lowered = []
+    for name, (platform, record, attention) in TARGETS.items():
+        with backend.use(record):
+            traced = traced_micro_step(layout, dataclasses.replace(micro, attention=attention), rows)
+            traced.lower(lowering_platforms=(platform,))
+        lowered.append(name)
     layers = [leaf for name, layer in layout.base.items() if "layers_" in name for leaf in jax.tree.leaves(layer)]
     figures = {
         "mesh": dict(layout.mesh.shape),
         "micro_batch": dataclasses.asdict(micro),
         "compile_seconds": round(seconds, 1),
-        "argument_bytes": memory.argument_size_in_bytes,
-        "temporary_bytes": memory.temp_size_in_bytes,
+        "temporary_bytes": compiled.memory_analysis().temp_size_in_bytes,
+        "compiled_bytes": compiled_bytes(layout, compiled),
         "planned": layout.memory.estimate(micro.rows, micro.length, micro.remat),
         "layer_bytes": sum(leaf.size * leaf.dtype.itemsize for leaf in layers),
         "lowered": lowered,

@@ -230,8 +230,8 @@ class ComputeConfig(Section):
     """Packed rows, or images, that one device takes at a time. Default: the fastest that fits."""
     remat: bool | None = None
     """Recompute each layer in the backward pass. Default: where memory requires it."""
-    attention: Literal["portable", "cudnn", "splash"] = "portable"
-    """cudnn (GPU) and splash (TPU) have not been run on their hardware."""
+    attention: Literal["portable", "cudnn", "splash"] | None = None
+    """Default: an accelerator's fused kernel, if at this run's shapes it agrees with the portable one and is faster."""
     device_memory: Positive[float] | None = None
     """GiB that one device may use. Default: what it reports."""
 

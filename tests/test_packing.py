@@ -26,7 +26,7 @@ examples = st.builds(example, st.lists(st.sampled_from([0, 1, 256]), min_size=2,
 @given(st.lists(examples, min_size=1, max_size=14), st.sampled_from([9, 12, 40]))
 def test_every_supervised_token_is_predicted_from_exactly_its_own_prefix(batch, length):
     rows, entries = pack(batch, length, multiple=2)
-    visible = np.asarray(Context.of_trees(rows.positions, rows.subtree_end).visible)
+    visible = np.asarray(Context.of_trees(rows.positions, rows.subtree_end).mask.dense())
     counted = np.zeros(rows.weights.shape)
     for (tokens, supervised, _), (row, own) in zip(batch, entries, strict=True):
         for position, entry in zip(np.flatnonzero(supervised), own, strict=True):

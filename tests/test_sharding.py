@@ -60,6 +60,57 @@ def test_every_mesh_follows_one_device_and_resumes_on_one(flags, sums, tmp_path)
     tiny.assert_trees_close(tiny.adapter_of(runs[2]), tiny.adapter_of(tmp_path / "one"), atol=1e-3)
 
 
+TRAIN_EACH = """
+import json, sys
+from doran_jax.cli import main
+for flags in json.loads(sys.argv[1]):
+    main(["train", *flags])
+"""
+
+
+def test_the_defaults_and_vit_follow_one_device(flags, vision_flags, tmp_path):
+    """In bfloat16, with dropout for text. The micro-batches are made equal, and with them the masks."""
+    short = ["--dtype=bfloat16", "--steps=4", "--optim.learning-rate=0.005", "--data.eval=None"]
+    commands = {"text": [*flags, *short, "--adapter.dropout=0.3"], "images": [*vision_flags, *short]}
+    on_mesh = [
+        [*map(str, command), *mesh_flags((1, 2, 2)), "--compute.rows=2", f"--workdir={tmp_path / name}"]
+        for name, command in commands.items()
+    ]
+    process = tiny.spawn(json.dumps(on_mesh), devices=4, code=TRAIN_EACH)
+    for name, command in commands.items():
+        tiny.doran("train", *command, "--compute.rows=4", "--workdir", tmp_path / f"{name} alone")
+    tiny.finish(process)
+    for name in commands:
+        np.testing.assert_allclose(tiny.losses(tmp_path / name), tiny.losses(tmp_path / f"{name} alone"), rtol=2e-3)
+        tiny.assert_trees_close(
+            tiny.adapter_of(tmp_path / name), tiny.adapter_of(tmp_path / f"{name} alone"), atol=2e-2
+        )
+
+
+GATHERED_IN_DECODING = """
+import sys, jax, numpy as np
+from benchmarks.roofline import Program
+from doran_jax import Config
+from doran_jax.mesh import put_rows
+from doran_jax.models.decode import decode
+from doran_jax.models.sampling import Decoding
+from doran_jax.runs.layout import Layout
+from doran_jax.tasks.registry import make_task
+
+layout = Layout(make_task(Config(model=sys.argv[1]).with_settings({"mesh.fsdp": 4})))
+ends = np.zeros((4, 1), np.int32)
+with jax.set_mesh(layout.devices):
+    inputs = put_rows(((np.zeros((4, 64), np.int32),) * 3, ends, np.zeros((4, 1, 2), np.uint32), ends))
+    lowered = decode.lower(layout.task.model(), Decoding(8), layout.placed(layout.base), *inputs, np.int32([1]))
+print(Program(lowered.compile().as_text()).gathered_bytes() / (2 * layout.parameter_counts["base"]))
+"""
+
+
+def test_decoding_leaves_sharded_weights_where_they_are(tmp_path):
+    process = tiny.spawn(llama_shape(tmp_path, 4096, 11008, 1, 32), devices=4, code=GATHERED_IN_DECODING)
+    assert float(tiny.finish(process).splitlines()[-1]) < 0.1
+
+
 def llama_shape(folder, width, mlp_width, depth, heads):
     shape = {
         "hidden_size": width,
@@ -72,7 +123,7 @@ def llama_shape(folder, width, mlp_width, depth, heads):
 
 
 def test_the_compiled_step_never_gathers_all_layers_and_lowers_for_accelerators(tmp_path):
-    arguments = ["--model", llama_shape(tmp_path, 4096, 11008, 12, 32), "--data.max-length", 32, "--mesh.fsdp", 8]
+    arguments = ["--model", llama_shape(tmp_path, 4096, 11008, 12, 32), "--data.max-length", 512, "--mesh.fsdp", 8]
     code = "from benchmarks.ahead_of_time import main; main()"
     figures = json.loads(tiny.finish(tiny.spawn(*arguments, "--batch-size", 8, devices=8, code=code)).splitlines()[-1])
     assert figures["lowered"] == ["tpu", "cuda", "tpu with splash"]
@@ -94,7 +145,7 @@ def test_plan_needs_only_config_json_and_no_devices(config, shape, trainable, pe
     plan = json.loads(capsys.readouterr().out)
     assert (plan["trainable_parameters"], round(100 * plan["trainable_share"], 3)) == (trainable, percent)
     assert plan["memory"]["weights"] == pytest.approx(2 * plan["base_parameters"] / 64, rel=0.01)
-    assert plan["bytes_per_device"] == sum(plan["memory"].values())
+    assert plan["memory"]["optimizer"] == 2 * 4 * trainable
 
 
 def test_rematerialisation_starts_where_memory_ends(tmp_path, capsys):
@@ -122,16 +173,18 @@ ARCH = Architecture(depth=2, width=48, mlp_width=96, heads=6, kv_heads=2, head_s
     ("axes", "devices", "memory_share", "expected"),
     [
         ({}, 8, 0.1, (8, 1, 1)),
-        ({}, 8, 0.9, (1, 8, 1)),
-        ({}, 64, 0.9, (4, 16, 1)),
-        ({"tensor": 2}, 8, 0.9, (1, 4, 2)),
+        ({}, 8, 0.6, (8, 1, 1)),  # 7B on a card of 24 GB.
+        ({}, 8, 0.9, (2, 4, 1)),
+        ({}, 64, 4.0, (8, 8, 1)),  # Within a host, although that leaves less room.
+        ({}, 64, 6.0, (4, 16, 1)),
+        ({"tensor": 2}, 8, 1.8, (1, 4, 2)),
         ({"fsdp": 2}, 8, 0.1, (4, 2, 1)),
         ({"data": 2}, 8, 0.1, (2, 4, 1)),
         ({"data": 2, "fsdp": 2}, 8, 0.1, (2, 2, 2)),
     ],
 )
 def test_unset_axes_are_filled_in(axes, devices, memory_share, expected):
-    assert choose_mesh(MeshConfig(**axes), devices, ARCH, memory_share).axis_sizes == expected
+    assert choose_mesh(MeshConfig(**axes), devices, ARCH, memory_share, linked=8).axis_sizes == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """The commands that lead up to a trained run."""
 
+import argparse
 import json
 from dataclasses import dataclass
 
 import tyro
 
 from doran_jax.cli.flags import parse, parse_config
+from doran_jax.errors import require
 
 
 def train(flags: list[str]) -> None:
@@ -16,11 +18,17 @@ def train(flags: list[str]) -> None:
 
 
 def plan(flags: list[str]) -> None:
-    config = parse_config("plan [--json]", [flag for flag in flags if flag != "--json"])
+    parser = argparse.ArgumentParser("doran plan", add_help=False, allow_abbrev=False)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--device", type=str.lower)
+    parser.add_argument("--devices", type=int)
+    options, flags = parser.parse_known_args(flags)
+    require(options.devices is None or options.devices > 0, "--devices must be above 0.")
+    config = parse_config("plan [--json] [--device NAME] [--devices N]", flags)
     from doran_jax.runs import plan
 
-    figures = plan.plan(config)
-    print(json.dumps(figures, indent=2) if "--json" in flags else plan.describe(figures))
+    figures = plan.plan(config, options.device, options.devices)
+    print(json.dumps(figures, indent=2) if options.json else plan.describe(figures))
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,6 @@ class Context(NamedTuple):
     def of_trees(cls, positions: Int[Array, "rows tokens"], subtree_end: Int[Array, "rows tokens"]) -> "Context":
         return cls(positions, positions, TreeMask(jnp.asarray(subtree_end), jnp.asarray(positions)))
 
-    @property
-    def visible(self) -> Array:
-        return self.mask.dense()  # type: ignore[union-attr]
-
     def within(self, window: int | None) -> Mask:
         if window is None:
             return self.mask

@@ -30,7 +30,7 @@ def attend(
     kernel: str | None = None,
 ) -> Float[Array, "rows queries heads size"]:
     """`softmax(q k^T / sqrt(size)) v` over the keys that `mask` allows, with products in `dtype`."""
-    function = functools.partial(KERNELS[kernel or "portable"], dtype=dtype)
+    function = functools.partial(KERNELS[kernel] if kernel and q.shape[1] > 1 else portable, dtype=dtype)
     if axis_size(*AXES) == 1:
         return function(q, k, v, mask)
     # Each device attends for its own rows and heads, with no communication.
@@ -118,8 +118,20 @@ def _over_blocks(function: Callable[..., Any], state: Any, by_query: Any, band: 
     if band.block == band.stop - band.start:
         return function(state, band.start, by_query)
     blocks = jax.tree.map(lambda x: x.reshape(len(x), -1, band.block * group, x.shape[2]).swapaxes(0, 1), by_query)
-    firsts = jnp.arange(band.start, band.stop, band.block)
-    state, results = jax.lax.scan(lambda state, inputs: function(state, *inputs), state, (firsts, blocks))
+    count = (band.stop - band.start) // band.block
+
+    def on_block(index: Any, state: Any) -> Any:
+        return function(state, band.start + index * band.block, jax.tree.map(lambda x: x[index], blocks))
+
+    def write_block(index: Array, carry: Any) -> Any:
+        state, result = on_block(index, carry[0])
+        return state, jax.tree.map(lambda whole, part: whole.at[index].set(part), carry[1], result)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape), x.dtype), jax.eval_shape(on_block, 0, state)[1])
+    # A GPU would allocate plain zeros for all layers at once, so these are made to depend on this layer's queries.
+    zero = 0 * jax.tree.leaves(by_query)[0][0, 0, 0]
+    start = jax.tree.map(lambda x: x + zero.astype(x.dtype), (state, empty))
+    state, results = jax.lax.fori_loop(0, count, write_block, start)
     return state, jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, x.shape[3]), results)
 
 

@@ -33,6 +33,12 @@ class Backend:
     """Forward passes that one device is given at a time."""
     runs_ahead: bool = True
     """Whether the host queues a step before it reads the result of the one before."""
+    runtime_bytes: int = 2**28
+    """Of a device's memory, for the compiled programs and the allocator's slack."""
+    planned_share: float = 0.96
+    """The part of a device's memory that a micro-batch's estimate may fill."""
+    confirms_memory: bool = True
+    """Whether the micro-batch is then checked against the compiler's own figure."""
     cpu_workarounds: bool = False
     """Whether `workarounds.py` and `allocator.py` act."""
     options: tuple[tuple[str, Any], ...] = ()
@@ -53,6 +59,9 @@ CPU = Backend(
     scoring_tokens=1024,
     calls_at_once=2,  # One call leaves the cores idle between its operations, and a second fills those gaps.
     runs_ahead=False,  # See `allocator.reuse_pages`.
+    runtime_bytes=2**30,
+    planned_share=0.9,
+    confirms_memory=False,
     cpu_workarounds=True,
     # The default scheduler starts all work that is ready, so it would gather or rematerialise every layer at once.
     options=(("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"), ("xla_cpu_prefer_vector_width", 512)),

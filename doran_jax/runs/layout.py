@@ -10,7 +10,7 @@ import numpy as np
 from doran_jax.adapters import transform
 from doran_jax.adapters.masking import count_trainable, freeze
 from doran_jax.data.order import batch_indices
-from doran_jax.ops.capacity import device_memory
+from doran_jax.ops.capacity import Hardware
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import microbatch, sharding
 from doran_jax.training.memory import MemoryModel
@@ -19,16 +19,22 @@ from doran_jax.training.step import State
 from doran_jax.trees import Tree, by_path
 
 SAMPLED_EXAMPLES = 512
+FULL_TRAINING_BYTES = 20
+"""For a weight that is trained whole: itself, two moments, its gradient and their sum, in float32."""
 
 
 class Layout:
-    def __init__(self, task: Task, devices: int | None = None) -> None:
-        """For the devices present, or for a given number of them."""
-        self.task, config = task, task.config
+    def __init__(self, task: Task, hardware: Hardware | None = None) -> None:
+        """For the devices present, or for other `hardware`, whose back-end record must then be in use."""
+        config = task.config
+        self.task = task
+        self.hardware = hardware or Hardware.present(config.compute)
+        self.capacity = self.hardware.capacity
         self.base = task.pretrained.shapes(config.dtype)
-        self.capacity = device_memory(config.compute)
-        share = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.base)) / self.capacity
-        self.mesh = sharding.choose_mesh(config.mesh, devices or jax.device_count(), task.pretrained.arch, share)
+        trained = FULL_TRAINING_BYTES if config.adapter.method == "full" else 0
+        share = sum(leaf.size * (leaf.dtype.itemsize + trained) for leaf in jax.tree.leaves(self.base)) / self.capacity
+        arch = task.pretrained.arch
+        self.mesh = sharding.choose_mesh(config.mesh, self.hardware.devices, arch, share, self.hardware.linked)
 
     @functools.cached_property
     def devices(self) -> jax.sharding.Mesh:
@@ -41,9 +47,15 @@ class Layout:
         return State(adapter, jax.eval_shape(freeze(ADAMW).init, adapter))
 
     @functools.cached_property
+    def emitted(self) -> dict[str, Any]:
+        """The shapes of what the adapter computes in each step, by path."""
+        emit = functools.partial(transform.emit, config=self.task.config.adapter)
+        return jax.eval_shape(emit, by_path(self.base), transform.split_whole(self.state.adapter)[0])
+
+    @functools.cached_property
     def memory(self) -> MemoryModel:
-        task = self.task
-        return MemoryModel.of(task.pretrained.arch, task.config.dtype, self.mesh, self.base, self.state.adapter)
+        arch, dtype = self.task.pretrained.arch, self.task.config.dtype
+        return MemoryModel(arch, dtype, self.mesh, self.base, self.state.adapter, self.emitted)
 
     @functools.cached_property
     def parameter_counts(self) -> dict[str, int]:
@@ -74,11 +86,16 @@ class Layout:
         batches = [batch_indices(len(data), size, 0, step) for step in steps]
         return [batch for batch in batches if len(batch) == len(batches[0])]
 
-    def micro_batch(self, data: TrainingData | None) -> microbatch.MicroBatch:
+    def row_counts(self, data: TrainingData | None) -> dict[int, list[int]]:
         """Without data, for a batch of the longest rows allowed."""
-        config = self.task.config
-        counts = data.row_counts(self.sample_batches(data)) if data else {self.task.row_length: [config.batch_size]}
-        return microbatch.choose(counts, self.memory, self.capacity, config.compute)
+        if data is None:
+            return {self.task.row_length: [self.task.config.batch_size]}
+        return data.row_counts(self.sample_batches(data))
+
+    def micro_batch(self, data: TrainingData | None, budget: float | None = None) -> microbatch.MicroBatch:
+        """The fastest whose estimate is within `budget`, by default most of a device's memory."""
+        budget = self.hardware.backend.planned_share * self.capacity if budget is None else budget
+        return microbatch.choose(self.row_counts(data), self.memory, budget, self.task.config.compute)
 
     def _new_adapter(self, base: Tree) -> Tree:
         config = self.task.config

@@ -19,7 +19,7 @@ from doran_jax.mesh import ROW_AXES, axis_size, put_rows
 from doran_jax.models.decode import PROMPT_MULTIPLE, decode, decoding_bytes
 from doran_jax.models.llama import Llama
 from doran_jax.models.sampling import NOTHING, Decoding
-from doran_jax.ops.capacity import RUNTIME_BYTES
+from doran_jax.ops import backend
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.trees import Tree
 
@@ -90,15 +90,11 @@ class Generator:
             limits = dataclasses.replace(decoding, max_new_tokens=max(request.budget for request in waiting))
             even_size = math.ceil(len(waiting) / math.ceil(len(waiting) / self.batch_size))
             while waiting:
-                size = min(even_size, self._prompts_that_fit(len(waiting[0].prompt), limits))
+                free = self.capacity - self._weight_bytes - backend.current().runtime_bytes
+                on_each = prompts_that_fit(self.model, len(waiting[0].prompt), limits, free, self.batch_size)
+                size = min(even_size, on_each * axis_size(*ROW_AXES))
                 yield waiting[:size], size, limits
                 waiting = waiting[size:]
-
-    def _prompts_that_fit(self, length: int, decoding: Decoding) -> int:
-        """A power of two on each device, which keeps the compiled shapes few."""
-        needed = decoding_bytes(self.model, _padded_length(length), decoding)
-        free = min(self.capacity - self._weight_bytes - RUNTIME_BYTES, needed * 2 * self.batch_size)
-        return 2 ** int(math.log2(max(free / needed, 1))) * axis_size(*ROW_AXES)
 
     @functools.cached_property
     def _weight_bytes(self) -> int:
@@ -120,6 +116,16 @@ class Generator:
         inputs = put_rows((packed.rows[:3], ends, seeds, budgets[members]))
         decoded = np.asarray(decode(self.model, decoding, self.params, *inputs, np.array(self.stops, np.int32)))
         return decoded[np.argsort(members, axis=None)[-len(batch) :]]
+
+
+def prompt_bytes(model: Llama, length: int, decoding: Decoding) -> int:
+    return decoding_bytes(model, _padded_length(length), decoding)
+
+
+def prompts_that_fit(model: Llama, length: int, decoding: Decoding, free: float, wanted: int) -> int:
+    """On one device. It is at least one, and a power of two, which keeps the compiled shapes few."""
+    room = min(free / prompt_bytes(model, length, decoding), 2 * wanted)
+    return 2 ** int(math.log2(max(room, 1)))
 
 
 def _padded_length(length: int) -> int:

@@ -14,17 +14,27 @@ from jax.experimental import multihost_utils
 from doran_jax.config import ClusterConfig
 from doran_jax.errors import UserError
 from doran_jax.files import cache_folder
+from doran_jax.ops import backend, capacity
+
+MIB = 2**20
+"""The unit in which hosts compare memory, since `largest` takes 32 bits."""
 
 
 def start(config: ClusterConfig) -> None:
     """Call before any array exists. Only `config.detect` lets JAX look for a cluster."""
+    backend.claim_device_memory()
     joins = bool(config.detect or config.coordinator)
     # Only process 0 writes this cache. Where it alone then finds a program, the others wait for it to autotune.
     if jax.config.values["jax_compilation_cache_dir"] is None and not (joins or jax.distributed.is_initialized()):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator.reuse_pages`.
-    if jax.distributed.is_initialized() or not joins:
-        return
+    if joins and not jax.distributed.is_initialized():
+        _join(config)
+    if jax.distributed.is_initialized() and capacity.least_in_cluster is None:
+        capacity.least_in_cluster = -largest(-(capacity.reported_memory() // MIB)) * MIB
+
+
+def _join(config: ClusterConfig) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # `StopRequests` handles SIGTERM.
     # The address that others dial need not be one of this host's, so it listens on all, unless they are all local.
     is_local = str(config.coordinator).startswith(("127.0.0.1:", "localhost:", "[::1]:"))

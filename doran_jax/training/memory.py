@@ -1,17 +1,22 @@
-"""An estimate of a device's peak memory in training, from shapes alone."""
+"""An estimate of a device's peak memory, from shapes alone. `benchmarks.cuda_compiler` sets it beside XLA's figure."""
 
+import functools
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from doran_jax.adapters.masking import trainable
+from doran_jax.mesh import ROW_AXES
 from doran_jax.models.llama import LlamaArchitecture
 from doran_jax.models.settings import Architecture
-from doran_jax.ops.attention import bands
-from doran_jax.ops.capacity import RUNTIME_BYTES
+from doran_jax.ops import backend
+from doran_jax.ops.attention import bands, stores_weights
 from doran_jax.ops.cross_entropy import chunk_size
+from doran_jax.structs import LowRankKernel
 from doran_jax.training.sharding import bytes_per_device
 from doran_jax.trees import Tree
 
@@ -21,35 +26,104 @@ class MemoryModel:
     arch: Architecture
     dtype: str
     mesh: AbstractMesh
-    fixed: dict[str, int]
+    base: Tree
+    adapter: Tree
+    emitted: dict[str, Any]
 
-    @classmethod
-    def of(cls, arch: Architecture, dtype: str, mesh: AbstractMesh, base: Tree, adapter: Tree) -> "MemoryModel":
-        trained = bytes_per_device(trainable(adapter), mesh)
-        fixed = {
-            "weights": bytes_per_device(base, mesh),
-            "adapter": bytes_per_device(adapter, mesh),
-            "optimizer": 2 * trained,
-            # The running sum, one micro-batch's part of it, and the factors that both are gradients of.
-            "gradients": 3 * trained,
-            # One weight, gathered and repacked for its product.
-            "scratch": 3 * max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(base)),
-            "runtime": RUNTIME_BYTES,
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.arch, LlamaArchitecture)
+
+    @property
+    def shards(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in ROW_AXES)
+
+    @functools.cached_property
+    def fixed(self) -> dict[str, int]:
+        """Bytes by purpose, of all that does not grow with the micro-batch."""
+        emitted = bytes_per_device(self.emitted, self.mesh)
+        largest_weight = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.base["layers_0"]))
+        return {
+            "weights": bytes_per_device(self.base, self.mesh),
+            "adapter": bytes_per_device(self.adapter, self.mesh) + emitted,
+            "optimizer": 2 * bytes_per_device(trainable(self.adapter), self.mesh),
+            # The running sum, and one micro-batch's part of it.
+            "gradients": 2 * (emitted + self._whole_bytes),
+            # Weights that are gathered or repacked for their products.
+            "scratch": 3 * largest_weight,
+            "runtime": backend.current().runtime_bytes,
         }
-        return cls(arch, dtype, mesh, fixed)
 
-    def estimate(self, rows: int, length: int, remat: bool) -> dict[str, int]:
-        """Bytes by purpose, for `rows` rows on each device."""
-        arch, operand, tensor = self.arch, jnp.dtype(self.dtype).itemsize, self.mesh.shape["tensor"]
-        keys_seen = sum((band.stop - band.start) * band.keys for band in bands(length, length, True)) / length
-        scores = arch.heads * keys_seen / tensor
-        projections = (arch.heads + arch.kv_heads) * arch.head_size
-        # Bytes per token: what a layer keeps for the backward pass, and what it needs only while it runs.
-        is_text = isinstance(arch, LlamaArchitecture)
-        mlp = (12 if is_text else 6) * arch.mlp_width  # A gated MLP has two hidden vectors.
-        kept = 12 * arch.width + (mlp + (4 + operand) * projections) / tensor + operand * scores
-        passing = 8 * arch.mlp_width / tensor + 8 * scores
-        layers = arch.depth * 4 * arch.width + kept if remat else arch.depth * kept
-        mask = 4 * length * arch.heads / arch.kv_heads * is_text
-        logits = ((8 + operand) * chunk_size(32000) + 16 * arch.width) * is_text
-        return self.fixed | {"activations": int(rows * length * (layers + passing + mask + logits))}
+    @property
+    def beside_the_program(self) -> int:
+        """What a device holds that is no argument of the compiled micro-batch."""
+        emitting = bytes_per_device(self.adapter, self.mesh) - self._whole_bytes
+        return emitting + self.fixed["optimizer"] + self.fixed["runtime"]
+
+    def estimate(self, rows: int, length: int, remat: bool, attention: str = "portable") -> dict[str, int]:
+        """Bytes by purpose in training, for `rows` rows on each device."""
+        saved = self._saved_by_a_layer(length, attention)
+        working = self._used_by_a_layer(length, attention)
+        loss = self._used_by_the_loss(with_gradient=True)
+        if remat:
+            token = self.arch.depth * self._activation * self.arch.width + max(saved + working, loss)
+        else:
+            token = self.arch.depth * saved + max(working, loss)
+        return self.fixed | {"activations": int(rows * length * token)}
+
+    def forward(self, rows: int, length: int) -> int:
+        """The bytes of the activations in scoring."""
+        token = max(self._used_by_a_layer(length, "portable"), self._used_by_the_loss(with_gradient=False))
+        return int(rows * length * token)
+
+    # From here on, in bytes for each token.
+
+    def _saved_by_a_layer(self, length: int, attention: str) -> float:
+        arch, operand, activation = self.arch, self._operand, self._activation
+        queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
+        by_head: float = operand * (queries + 2 * keys) + activation * queries
+        if attention == "portable" and stores_weights(length):
+            seen = [(band.stop - band.start, band.keys) for band in bands(length, length, self.is_text)]
+            by_head += operand * arch.heads * sum(count * keys_seen for count, keys_seen in seen) / length
+            # Each band but the last has its own copy of the keys and values that it sees.
+            by_head += operand * 2 * keys * sum(keys_seen for _, keys_seen in seen[:-1]) / length
+        mlp = activation * arch.mlp_width * (2 if self.is_text else 1)
+        return 2 * activation * arch.width + (by_head + mlp) / self.mesh.shape["tensor"] + self._saved_for_training
+
+    @functools.cached_property
+    def _saved_for_training(self) -> float:
+        """The inputs of a layer's trained products, and the outputs that only a gain's gradient reads."""
+        arch, total = self.arch, 0.0
+        for path, kernel in self.emitted.items():
+            if isinstance(kernel, LowRankKernel):
+                total += self._operand * sum(kernel.a.shape)
+                if kernel.gain is not None and not path.endswith(("/v/kernel", "/gate/kernel", "/up/kernel")):
+                    total += self._activation * kernel.gain.size
+        trains_kernels = any(path.startswith("layers_") for path in self.adapter.get("weights", {}))
+        return total / arch.depth + trains_kernels * self._operand * (2 * arch.width + arch.mlp_width)
+
+    def _used_by_a_layer(self, length: int, attention: str) -> float:
+        arch, tensor = self.arch, self.mesh.shape["tensor"]
+        mlp = 3 * self._activation * arch.mlp_width / tensor
+        if attention != "portable":  # A fused kernel holds no scores, but its mask is dense.
+            return 8 * arch.width + mlp + 3 * length
+        block = max(band.block * band.keys for band in bands(length, length, self.is_text)) / length
+        return 8 * arch.width + max(mlp, arch.heads * (8 * block + 16 * arch.head_size) / tensor)
+
+    def _used_by_the_loss(self, with_gradient: bool) -> float:
+        if not isinstance(self.arch, LlamaArchitecture):
+            return 0
+        logits = (4 + self._operand * with_gradient) * chunk_size(self.arch.vocabulary)
+        return logits + (2 * self._activation + 12 * with_gradient) * self.arch.width
+
+    @property
+    def _operand(self) -> int:
+        return jnp.dtype(self.dtype).itemsize
+
+    @property
+    def _activation(self) -> int:
+        return backend.activation_type(self.dtype).itemsize
+
+    @property
+    def _whole_bytes(self) -> int:
+        return bytes_per_device(self.adapter.get("weights", {}), self.mesh)

@@ -4,13 +4,9 @@ import math
 from dataclasses import dataclass
 
 from doran_jax.config import ComputeConfig
-from doran_jax.errors import require
-from doran_jax.mesh import ROW_AXES
 from doran_jax.ops import backend
-from doran_jax.ops.capacity import GIB
 from doran_jax.training.memory import MemoryModel
 
-USABLE_SHARE = 0.9
 REMAT_COST = 1.5
 HALVES_COST = 1.02
 """Stands for the longer compilation."""
@@ -26,6 +22,7 @@ class MicroBatch:
     """Devices that take different rows."""
     halves: bool = False
     """A step may end on a micro-batch of half the rows, which wastes less and compiles the model twice."""
+    attention: str = "portable"
 
     @property
     def total_rows(self) -> int:
@@ -37,16 +34,16 @@ class MicroBatch:
         return self.total_rows // 2 if self.halves else self.total_rows
 
 
-def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int, config: ComputeConfig) -> MicroBatch:
+def choose(row_counts: dict[int, list[int]], memory: MemoryModel, budget: float, config: ComputeConfig) -> MicroBatch:
     """`row_counts` gives, for each row length, the rows that some sample steps need.
 
-    If nothing fits, the result is the smallest option; `require_fit` then explains.
+    If nothing fits in `budget` bytes, the result is the smallest option instead.
     """
-    shards = math.prod(memory.mesh.shape[axis] for axis in ROW_AXES)
+    shards = memory.shards
     overhead = backend.current().micro_batch_overhead
     token_limit = backend.current().micro_batch_tokens
     options = [
-        MicroBatch(rows, length, remat, shards, halves)
+        MicroBatch(rows, length, remat, shards, halves, config.attention or "portable")
         for length, counts in row_counts.items()
         for rows in ([config.rows] if config.rows else range(1, math.ceil(max(counts) / shards) + 1))
         for remat in ([False, True] if config.remat is None else [config.remat])
@@ -61,19 +58,9 @@ def choose(row_counts: dict[int, list[int]], memory: MemoryModel, capacity: int,
         attention = option.length / (4 * memory.arch.width)
         return (tokens * (1 + attention) + passes * overhead) * REMAT_COST**option.remat * HALVES_COST**option.halves
 
-    fitting = [option for option in options if peak_bytes(option, memory) <= USABLE_SHARE * capacity]
+    fitting = [option for option in options if peak_bytes(option, memory) <= budget]
     return min(fitting, key=time) if fitting else min(options, key=lambda option: peak_bytes(option, memory))
 
 
 def peak_bytes(option: MicroBatch, memory: MemoryModel) -> int:
-    return sum(memory.estimate(option.rows, option.length, option.remat).values())
-
-
-def require_fit(option: MicroBatch, memory: MemoryModel, capacity: int) -> None:
-    needed = peak_bytes(option, memory)
-    require(
-        needed <= capacity,
-        f"Training needs about {needed / GIB:.1f} GiB on each device, which has {capacity / GIB:.1f}. "
-        "`doran plan` shows where it goes. Use more devices (--mesh.fsdp) or a lower --data.max-length, "
-        "or overrule the estimate with --compute.device-memory.",
-    )
+    return sum(memory.estimate(option.rows, option.length, option.remat, option.attention).values())

@@ -26,8 +26,10 @@ RULES = (
 )
 """The first match wins. Adapters are small and replicated; a fully trained weight follows its path."""
 
-REPLICATED_SHARE = 0.25
-"""Weights are sharded by default once they would take more than this share of one device's memory."""
+FITTING_SHARE = 0.7
+"""Weights fit while they take at most this share of a device's memory."""
+ROOMY_SHARE = 0.25
+"""Once they are gathered anyway, they are spread over a host until they take no more than this."""
 
 
 def spec(path: str) -> P:
@@ -52,8 +54,13 @@ def bytes_per_device(tree: Tree, mesh: Mesh | AbstractMesh) -> int:
     )
 
 
-def choose_mesh(config: MeshConfig, devices: int, arch: Architecture, memory_share: float) -> AbstractMesh:
-    """Fills in unset axes. `memory_share` is the part of one device's memory that unsharded weights would take."""
+def choose_mesh(
+    config: MeshConfig, devices: int, arch: Architecture, memory_share: float, linked: int | None = None
+) -> AbstractMesh:
+    """Fills in unset axes. `memory_share` is the part of one device's memory that unsharded weights would take.
+
+    `linked` devices share fast links, by default all.
+    """
     tensor, given = config.tensor or 1, math.prod(size or 1 for size in (config.data, config.fsdp, config.tensor))
     require(devices % given == 0, f"The --mesh flags multiply to {given}, which does not divide {devices} devices.")
     left = devices // given
@@ -62,7 +69,7 @@ def choose_mesh(config: MeshConfig, devices: int, arch: Architecture, memory_sha
     if config.data or config.fsdp:
         data, fsdp = config.data or left, config.fsdp or left
     else:
-        fsdp = math.gcd(left, arch.width // tensor) if memory_share / tensor > REPLICATED_SHARE else 1
+        fsdp = _default_fsdp(math.gcd(left, arch.width // tensor), memory_share / tensor, (linked or devices) // tensor)
         data = left // fsdp
     require(data * fsdp * tensor == devices, f"A {data}x{fsdp}x{tensor} mesh does not cover the {devices} devices.")
     for name, size in (("key-value heads", arch.kv_heads), ("MLP units", arch.mlp_width)):
@@ -72,6 +79,16 @@ def choose_mesh(config: MeshConfig, devices: int, arch: Architecture, memory_sha
         f"--mesh.fsdp {fsdp} times --mesh.tensor {tensor} does not divide the model's width, {arch.width}.",
     )
     return AbstractMesh((data, fsdp, tensor), AXES, (AxisType.Auto,) * 3)
+
+
+def _default_fsdp(most: int, memory_share: float, linked: int) -> int:
+    """Replicates weights that fit, and gathers over slow links only those that do not fit within the fast ones."""
+    if memory_share <= FITTING_SHARE:
+        return 1
+    sizes = [size for size in range(1, most + 1) if most % size == 0]
+    roomy = [size for size in sizes if size <= linked and memory_share / size <= ROOMY_SHARE]
+    fitting = [size for size in sizes if size >= math.gcd(most, linked) and memory_share / size <= FITTING_SHARE]
+    return min(roomy or fitting or [most])
 
 
 def on_devices(mesh: AbstractMesh, devices: Sequence[Any] | None = None) -> Mesh:

@@ -1,0 +1,88 @@
+"""What evaluation needs, and what to change when a run does not fit its devices or leaves them idle."""
+
+import copy
+import math
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from doran_jax.errors import UserError
+from doran_jax.models.sampling import Decoding
+from doran_jax.runs.layout import Layout
+from doran_jax.tasks.generation import prompt_bytes
+from doran_jax.tasks.language_evaluation import PUBLISHED_DECODING
+from doran_jax.tasks.task import TrainingData
+from doran_jax.training import microbatch
+
+SHORTEST_ADVISED = 256
+MOST_ADVISED_DEVICES = 1024
+BUSY_SHARE = 0.75
+
+
+def evaluation_bytes(layout: Layout, length: int) -> dict[str, int]:
+    """A device's memory for rows of `length`. Decoding takes more prompts at once only where there is room."""
+    memory, config = layout.memory, layout.task.config
+    resident = sum(memory.fixed[purpose] for purpose in ("weights", "adapter", "scratch", "runtime"))
+    tokens = layout.hardware.backend.scoring_tokens // (2 if memory.is_text else 1)
+    # Validation scores while the optimizer's state is held.
+    needs = {"scoring": resident + memory.fixed["optimizer"] + memory.forward(max(tokens // length, 1), length)}
+    if memory.is_text:
+        decoding = PUBLISHED_DECODING if "published" in config.eval.protocols else Decoding()
+        needs["decoding one prompt"] = resident + prompt_bytes(layout.task.model(), length, decoding)
+    return needs
+
+
+def cheapest_change(layout: Layout, length: int, underestimate: float = 1.0) -> str:
+    """A sentence. `underestimate` is the compiler's figure over the estimate, where that is known."""
+    for words, settings, devices in _changes(layout, length):
+        task = copy.copy(layout.task)
+        task.config = task.config.with_settings(settings)
+        try:
+            changed = Layout(task, layout.hardware._replace(devices=devices))
+        except UserError:  # The mesh does not divide the model.
+            continue
+        if "adapter.method" not in settings:
+            changed.state, changed.emitted = layout.state, layout.emitted
+        row_length = settings.get("data.max_length", length)
+        smallest = microbatch.choose({row_length: [1]}, changed.memory, 0, task.config.compute)
+        training = microbatch.peak_bytes(smallest, changed.memory) * max(underestimate, 1)
+        if max(training, *evaluation_bytes(changed, row_length).values()) <= changed.capacity:
+            return f"The cheapest change that fits is {words}."
+    return "No single change makes it fit: use a smaller model, or devices with more memory."
+
+
+def _changes(layout: Layout, length: int) -> Iterator[tuple[str, dict[str, Any], int]]:
+    """Each in words, as settings, and its devices. First those that keep the result, and last more hardware."""
+    config, devices = layout.task.config, layout.hardware.devices
+    if config.compute.rows or config.compute.remat is False:
+        yield "to leave out --compute.rows and --compute.remat", {"compute.rows": None, "compute.remat": None}, devices
+    for size in range(layout.mesh.shape["fsdp"] + 1, devices + 1):
+        if devices % size == 0:
+            yield f"--mesh.fsdp {size} as the only mesh flag", _only_fsdp(size), devices
+    if config.dtype != "bfloat16":
+        yield "--dtype bfloat16", {"dtype": "bfloat16"}, devices
+    while layout.memory.is_text and (length := length // 2) >= SHORTEST_ADVISED:
+        yield f"--data.max-length {length}", {"data.max_length": length}, devices
+    if config.adapter.method == "full":
+        yield "--adapter.method lora, or another adapter", {"adapter.method": "lora"}, devices
+    for more in (2**power for power in range(devices.bit_length(), MOST_ADVISED_DEVICES.bit_length())):
+        yield f"{more} devices, with --mesh.fsdp {more}", _only_fsdp(more), more
+
+
+def _only_fsdp(size: int) -> dict[str, Any]:
+    return {"mesh.data": None, "mesh.fsdp": size, "mesh.tensor": None}
+
+
+def idle_devices(layout: Layout, data: TrainingData | None, micro: microbatch.MicroBatch) -> list[str]:
+    """A sentence, if a step has too few rows for the devices."""
+    if micro.shards == 1:
+        return []
+    counts = layout.row_counts(data.length_classes()[0] if data else None)
+    rows = statistics.mean(counts[min(counts, key=lambda length: abs(length - micro.length))])
+    if rows >= BUSY_SHARE * micro.shards:
+        return []
+    enough = math.ceil(layout.task.config.batch_size * micro.shards / rows)
+    return [
+        f"A step fills about {rows:.0f} of the {micro.shards} rows that the devices take at once, and the rest is "
+        f"padding. --batch-size {enough} would fill them."
+    ]
