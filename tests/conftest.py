@@ -7,6 +7,8 @@ os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["HF_HOME"] = _cache.name
 os.environ["TFDS_DATA_DIR"] = os.path.join(_cache.name, "tfds")
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Tiny models take far longer to compile than to run. This skips only LLVM's passes, not XLA's own.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import jax
 import pytest
