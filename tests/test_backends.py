@@ -75,7 +75,7 @@ def test_a_gain_below_the_precision_of_bfloat16_still_counts():
 def test_a_gain_of_zero_has_its_gradient():
     def total(gain):
         kernel = LowRankKernel(jnp.eye(2), jnp.zeros((2, 1)), jnp.zeros((1, 2)), gain)
-        return Dense(2, False, "float32").apply({"params": {"kernel": kernel}}, jnp.array([[3.0, 5.0]])).sum()
+        return Dense(2, False, "bfloat16").apply({"params": {"kernel": kernel}}, jnp.bfloat16([[3, 5]])).sum()
 
     np.testing.assert_allclose(jax.grad(total)(jnp.array([0.0, 2.0])), [3, 5])
 

@@ -25,9 +25,14 @@ def dropout(x: Array, rate: float, seed: Array) -> Array:
     return jnp.where(bits >= jnp.uint32(rate * (2**32 - 1)), scaled, 0)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def times_gain(y: Float[Array, "... outputs"], gain: Float[Array, " outputs"], result: Any) -> Array:
-    """`y * gain`, rounded once to `result`. The gain's gradient is taken from that product, so `y` is not kept."""
+    """`y * gain`, rounded once to `result`."""
+    return y * gain if y.dtype == result else _narrowed_product(y, gain, result)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _narrowed_product(y: Array, gain: Array, result: Any) -> Array:
+    """The gain's gradient is taken from the narrow result, so the wide `y` is not kept."""
     return (y * gain).astype(result)
 
 
@@ -43,4 +48,4 @@ def _backward(result: Any, saved: Any, grad: Array) -> tuple[Array, Array]:
     return grad * gain, ((grad * out).sum(range(out.ndim - 1)) / gain).astype(gain.dtype)
 
 
-times_gain.defvjp(_forward, _backward)
+_narrowed_product.defvjp(_forward, _backward)
