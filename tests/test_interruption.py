@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import tiny
 
+import doran_jax
+
 STEPS = 150
 
 
@@ -27,8 +29,8 @@ def wait_until(condition, *processes):
 
 
 @pytest.fixture(scope="module")
-def long_flags(flags):
-    return [*flags, "--steps", STEPS, "--checkpoint-every", 2]
+def long_flags(flags, sums):
+    return [*flags, "--steps", STEPS, "--checkpoint-every", 2, "--data.eval", sums, "--eval.no-exact-match"]
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,12 @@ def assert_finishes_identically(flags, run, undisturbed):
     tiny.finish(tiny.spawn("train", *flags, "--checkpoint-every", STEPS, "--workdir", run))
     assert [row["step"] for row in tiny.read_rows(run / "metrics.jsonl")] == list(range(1, STEPS + 1))
     assert tiny.losses(run) == tiny.losses(undisturbed)
-    tiny.assert_trees_close(tiny.adapter_of(run), tiny.adapter_of(undisturbed))
+    curve, expected = (
+        [row.get("eval_loss") for row in tiny.read_rows(f / "metrics.jsonl")] for f in (run, undisturbed)
+    )
+    assert curve == expected and any(curve)
+    for checkpoint in ("last", "best"):
+        tiny.assert_trees_close(*(doran_jax.load_run(f, checkpoint=checkpoint).adapter for f in (run, undisturbed)))
 
 
 def test_twenty_kills_change_nothing(long_flags, undisturbed, tmp_path):

@@ -53,3 +53,17 @@ def test_a_sweep_of_format_1_goes_on_in_the_template_that_it_began_with(tmp_path
     shutil.rmtree(run)
     tiny.doran("sweep", "--config", "sweep.py")
     assert tiny.losses(run) == pytest.approx(losses, rel=1e-4)
+
+
+def test_a_run_of_format_2_opens_and_resumes(tmp_path):
+    """It was stopped after step 4 of 8. Its model and rows are format 1's."""
+    stored, model = STORED.with_name("format2"), STORED / "model"
+    run, expected = shutil.copytree(stored / "run", tmp_path / "run"), json.loads((stored / "run.json").read_text())
+    opened = doran_jax.load_run(run, model=str(model), checkpoint="best")
+    logits = tiny.logits(opened.model, opened.params, np.array([[0, 50, 60]]))
+    np.testing.assert_allclose(logits[0, -1, :8], expected["logits"], atol=1e-4)
+
+    data = ["--data.train", STORED / "rows.jsonl", "--data.eval", STORED / "rows.jsonl"]
+    tiny.doran("train", *expected["flags"], "--model", model, *data, "--workdir", run)
+    assert tiny.losses(run) == pytest.approx(expected["losses"], rel=1e-4)
+    assert tiny.read_rows(run / "metrics.jsonl")[:4] == tiny.read_rows(stored / "run/metrics.jsonl")

@@ -186,7 +186,7 @@ def test_an_unknown_flag_is_named(flags, capsys):
 def test_shortened_rows_are_counted_aloud(flags, tmp_path, capsys):
     tiny.doran("plan", *flags, "--data.max-length", 21)
     too_long = sum(len(row["prompt"] + row["completion"]) + 2 > 21 for row in tiny.sums(40))
-    assert f"{too_long} training rows exceed" in capsys.readouterr().err
+    assert f"In {too_long} rows, the middle of the prompt is cut" in capsys.readouterr().out
 
 
 def test_flags_override_the_config_file():

@@ -31,6 +31,8 @@ def console() -> Iterator[None]:
         sys.exit(f"error: out of memory ({cause}). Try a lower --compute.rows, --batch-size or length.")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:  # Its streams may be closed by the time that a caller uses the library.
+        logging.getLogger("doran_jax").handlers = []
 
 
 class _Output(logging.StreamHandler):

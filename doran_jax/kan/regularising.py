@@ -42,9 +42,14 @@ class EvidencePenalty:
 
     def leave_one_out(self, params: Params, misses: np.ndarray, jacobian: np.ndarray) -> np.ndarray:
         """What each point's miss would be had it not been trained on, if the network is linear in its parameters."""
-        whitened = jacobian @ self._inverse_factor(jacobian.T @ jacobian).T
         # The formula holds only at the optimum, so the linear model is solved afresh.
         target = jacobian @ np.concatenate([params["a"].ravel(), params["c"].ravel()]) - misses
+        if len(jacobian) <= len(self.weights):
+            # The network can pass through every point. A miss and 1 - leverage are then both lost in a subtraction.
+            left, singular, _ = np.linalg.svd(jacobian / np.sqrt(self.weights), full_matrices=False)
+            unexplained = left / (1 + singular**2)
+            return np.asarray(-unexplained @ (target @ left) / (unexplained * left).sum(1))
+        whitened = jacobian @ self._inverse_factor(jacobian.T @ jacobian).T
         optimal_misses = whitened @ (target @ whitened) - target
         return np.asarray(optimal_misses / (1 - np.square(whitened).sum(1)).clip(1e-12))
 
