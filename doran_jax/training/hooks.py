@@ -16,6 +16,7 @@ import jax
 from doran_jax.adapters.transform import attach
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import DivergedError
+from doran_jax.ops import allocator
 from doran_jax.trees import Tree
 
 VALIDATIONS = 10
@@ -84,6 +85,7 @@ class Validation:
     def __call__(self, progress: Progress) -> None:
         if progress.step % validation_interval(progress.steps, self.every) and progress.step < progress.steps:
             return
+        allocator.release_pages()  # Measuring, and compiling it, can use the room that the step's scratch memory had.
         progress.metrics |= {name: float(value) for name, value in self.measure(progress.params).items()}
         if not math.isfinite(progress.metrics["eval_loss"]):
             raise DivergedError(f"The validation loss after step {progress.step} is not finite: the weights diverged.")

@@ -100,6 +100,7 @@ class Step:
         self.loss, self.base, self.config, self.optimizer = loss, base, config, optimizer
         self.weights = transform.weights_for_emit(base, state.adapter)
         self.programs: dict[Any, Future[jax.stages.Compiled]] = {}
+        self.called: list[jax.stages.Compiled] = []
         self.compile_seconds = 0.0
 
     def compile(self, state: State, rows: Tree, hyperparams: Mapping[str, Any]) -> None:
@@ -131,8 +132,12 @@ class Step:
             if not backend.current().runs_ahead:
                 jax.block_until_ready(placed)  # See `allocator.reuse_pages`.
             counters = np.array([seed % 2**32, step, index], np.uint32)
-            grads, metrics = self._micro_program(changes, placed)(self.base, changes, grads, placed, counters)
+            program = self._micro_program(changes, placed)
+            grads, metrics = program(self.base, changes, grads, placed, counters)
             sums.append(metrics)
+            if program not in self.called:  # What a first call leaves on the heap often moves the next one's scratch.
+                self.called.append(program)
+                allocator.release_pages()
         return Totals(grads, jax.tree.map(lambda *values: functools.reduce(jnp.add, values), *sums))
 
     def update(self, state: State, totals: Totals, hyperparams: Mapping[str, Any]) -> tuple[State, dict[str, Array]]:
@@ -146,6 +151,7 @@ class Step:
     def _micro_program(self, changes: Tree, rows: Tree) -> jax.stages.Compiled:
         if (signature := _signature(rows)) not in self.programs:
             start = time.perf_counter()
+            allocator.release_pages()  # The compiler can then use the room that the other shape's scratch memory had.
             with ThreadPoolExecutor(1) as pool:
                 self.programs[signature] = pool.submit(
                     trace_micro_step(self.loss, self.base, changes, rows).lower().compile
