@@ -142,5 +142,11 @@ def test_a_warm_started_classifier_keeps_its_classes_by_name(vision_flags, tmp_p
     np.testing.assert_array_equal(new, np.stack([old[:, 0], old[:, 2], 0 * old[:, 0]], axis=1))
 
 
+def test_plan_takes_the_shape_of_a_warm_start(trained, capsys):
+    tiny.doran("plan", "--init-from", trained, "--json")
+    expected = json.loads((trained / "config.json").read_text())["parameters"]["trainable"]
+    assert json.loads(capsys.readouterr().out)["trainable_parameters"] == expected
+
+
 def test_more_steps_for_a_finished_run_name_the_flag(flags, trained):
     assert f"--init-from {trained}" in tiny.refusal("train", *flags, "--steps", 20, "--workdir", trained)

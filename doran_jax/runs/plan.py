@@ -10,7 +10,7 @@ from doran_jax.config import Config
 from doran_jax.data.text.sources import needs_download
 from doran_jax.ops import backend
 from doran_jax.ops.capacity import GIB, Hardware
-from doran_jax.runs import advice
+from doran_jax.runs import advice, warm_start
 from doran_jax.runs.batching import row_shapes, total_steps
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
@@ -29,7 +29,7 @@ GROUPS = {
 
 def plan(config: Config, device: str | None = None, devices: int | None = None) -> dict[str, Any]:
     """For the devices present, or for `devices` of the kind `device`. The mesh flags may also ask for more."""
-    task = make_task(config)
+    task = make_task(warm_start.inherit(config))
     axes = dataclasses.astuple(config.mesh)
     asked = math.prod(size or 1 for size in axes)
     if device:
