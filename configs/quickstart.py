@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M to turn a booking request into JSON, in a minute or two on a laptop."""
+"""Teaches SmolLM2-135M to turn a booking request into JSON, in a few minutes on a laptop."""
 
 from doran_jax.config import AdapterConfig, Config, DataConfig, EvalConfig, OptimConfig
 
