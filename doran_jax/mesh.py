@@ -34,11 +34,11 @@ def replicate(x: Tree) -> Tree:
     return jax.lax.with_sharding_constraint(x, PartitionSpec()) if axis_size(*AXES) > 1 else x
 
 
-def put_rows(tree: Tree, row_axis: int = 0) -> Tree:
+def put_rows(tree: Tree) -> Tree:
     """Splits host arrays, which every host holds whole, over the devices by row."""
     if axis_size(*AXES) == 1:
         return jax.device_put(tree)
-    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(*[None] * row_axis, ROW_AXES))
+    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(ROW_AXES))
 
     def put(array: np.ndarray) -> Any:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from doran_jax.config import MeshConfig
 from doran_jax.errors import require
-from doran_jax.mesh import AXES, axis_size
+from doran_jax.mesh import AXES
 from doran_jax.models.settings import Architecture
 from doran_jax.trees import Tree, by_path, map_by_path
 
@@ -38,13 +38,6 @@ def spec(path: str) -> P:
 
 def shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
     return map_by_path(lambda path, _: NamedSharding(mesh, spec(path)), tree)
-
-
-def constrain(tree: Tree) -> Tree:
-    """Inside `jit`: lays a result out by the table."""
-    if axis_size(*AXES) == 1:
-        return tree
-    return map_by_path(lambda path, leaf: jax.lax.with_sharding_constraint(leaf, spec(path)), tree)
 
 
 def bytes_per_device(tree: Tree, mesh: Mesh | AbstractMesh) -> int:
