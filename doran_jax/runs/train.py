@@ -66,7 +66,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
             lambda progress: check_lock(),
             lambda progress: progress.metrics.update(learning_rate=hyperparams(progress.step)["learning_rate"]),
             *_hooks(task, folder, sample),
-            _Start(layout, held_out),
+            _Start(task, held_out),
         ]
         progress = fit(
             batches.loss,
@@ -108,12 +108,12 @@ def _hooks(task: Task, folder: RunFolder, sample: Any) -> Iterator[Hook]:
 class _Start:
     """A hook that acts only at step 0, so that a resumed run does not need its `--init-from`."""
 
-    def __init__(self, layout: Layout, held_out: Any) -> None:
-        self.layout, self.held_out = layout, held_out
+    def __init__(self, task: Task, held_out: Any) -> None:
+        self.task, self.held_out = task, held_out
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
-        task = self.layout.task
+        task = self.task
         if not progress.step and task.config.init_from:
             progress.adapter = warm_start.warm_started(progress.adapter, task)
         if not progress.step and task.config.eval.before and self.held_out is not None:

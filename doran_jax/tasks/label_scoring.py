@@ -13,9 +13,8 @@ from doran_jax.data.text.packing import Rows
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.llama import Llama
 from doran_jax.ops import backend
-from doran_jax.tasks.packed_text import LENGTH_MULTIPLE, entry_log_probs
+from doran_jax.tasks.packed_text import round_up, score_rows
 from doran_jax.tasks.resumable import UNSAVED, Resumable
-from doran_jax.tasks.scoring import score_batches
 from doran_jax.trees import Tree, split_rows
 
 PROMPTS_SAVED_AT_ONCE = 256
@@ -40,7 +39,7 @@ class LabelTree:
         self.path_starts = np.cumsum([0, *map(len, paths[:-1])])
 
     def row_length(self, prompt: np.ndarray) -> int:
-        return -(-(len(prompt) + len(self.tokens)) // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
+        return round_up(len(prompt) + len(self.tokens))
 
     def row(self, prompt: np.ndarray) -> Rows:
         start, end = len(prompt), len(prompt) + len(self.tokens)
@@ -63,10 +62,8 @@ def label_log_probs(
 ) -> Float[np.ndarray, "prompts labels"]:
     """Each label's likelihood, with its end token, as a share of all the labels'."""
 
-    def score_rows(rows: Rows, at_once: int) -> np.ndarray:
-        return tree.totals(
-            np.concatenate(list(score_batches(entry_log_probs, model, params, split_rows(rows, at_once))))
-        )
+    def score_labels(rows: Rows, at_once: int) -> np.ndarray:
+        return tree.totals(score_rows(model, params, rows, at_once))
 
     totals = np.zeros((len(prompts), len(tree.path_starts)))
     lengths, shards = np.array([tree.row_length(prompt) for prompt in prompts]), axis_size(*ROW_AXES)
@@ -77,6 +74,6 @@ def label_log_probs(
             for chunk in split_rows(members, max(PROMPTS_SAVED_AT_ONCE // at_once, 1) * at_once):
                 filled = np.pad(chunk, (0, -len(chunk) % at_once), mode="edge")
                 rows = Rows(*map(np.stack, zip(*(tree.row(prompts[index]) for index in filled), strict=True)))
-                totals[chunk] = resumable.once(rows, functools.partial(score_rows, rows, at_once))[: len(chunk)]
+                totals[chunk] = resumable.once(rows, functools.partial(score_labels, rows, at_once))[: len(chunk)]
                 progress.update(len(chunk))
     return log_softmax(totals, axis=1)

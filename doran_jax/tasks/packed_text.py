@@ -51,7 +51,7 @@ def score(model: Llama, params: Tree, examples: Sequence[Example], resumable: Re
             tokens_at_once = backend.current().scoring_tokens // 2
             at_once = axis_size(*ROW_AXES) * max(tokens_at_once // max(length, SCORING_LENGTH), 1)
             rows, entries = pack([examples[index] for index in indices], length, at_once)
-            log_probs = resumable.once(rows, functools.partial(_score_rows, model, params, rows, at_once))
+            log_probs = resumable.once(rows, functools.partial(score_rows, model, params, rows, at_once))
             scores |= {index: log_probs[entry] for index, entry in zip(indices, entries, strict=True)}
             progress.update(len(indices))
     return [scores[index] for index in range(len(examples))]
@@ -64,16 +64,16 @@ def _scoring_groups(examples: Sequence[Example]) -> Iterator[tuple[int, list[int
     doublings = np.ceil(np.log2(np.maximum(sizes[order] / SCORING_LENGTH, 1)))
     for doubling in np.unique(doublings):
         members = order[doublings == doubling]
-        length = _round_up(int(max(sizes[members].max(), min(sizes[members].sum(), SCORING_LENGTH))))
+        length = round_up(int(max(sizes[members].max(), min(sizes[members].sum(), SCORING_LENGTH))))
         for start in range(0, len(members), SCORED_AT_ONCE):
             yield length, members[start : start + SCORED_AT_ONCE].tolist()
 
 
-def _score_rows(model: Llama, params: Tree, rows: Rows, at_once: int) -> np.ndarray:
+def score_rows(model: Llama, params: Tree, rows: Rows, at_once: int) -> np.ndarray:
     return np.concatenate(list(score_batches(entry_log_probs, model, params, split_rows(rows, at_once))))
 
 
-def _round_up(length: int) -> int:
+def round_up(length: int) -> int:
     return -(-length // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
 
 
@@ -108,10 +108,10 @@ class PackedText(TrainingData):
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
         low, high = self.sizes or (0, self.corpus.longest)
         members = [[e for e in self._take(batch) if low < len(e.tokens) <= high] for batch in batches]
-        roomier = [] if low else [length for length in range(64, 769, 64) if length > _round_up(high)]
+        roomier = [] if low else [length for length in range(64, 769, 64) if length > round_up(high)]
         return {
             length: [len(group_into_rows(examples, length)) if examples else 1 for examples in members]
-            for length in [_round_up(high), *roomier]
+            for length in [round_up(high), *roomier]
         }
 
     def batch(self, indices: np.ndarray, step: int, shapes: Sequence[RowShape], local_shards: np.ndarray) -> Batch:

@@ -86,7 +86,7 @@ def fit(
         shards = axis_size(*ROW_AXES)
         remaining = range(progress.step + 1, 0 if progress.stop else steps + 1)
         prepared = map_ahead(lambda step: _micro_batched(batches(step), micro_batch_size, shards), remaining)
-        step = Step(loss, base, config, optimizer, State(progress.adapter, progress.optimizer))
+        step = Step(loss, base, config, optimizer, progress.adapter)
         for _ in _take_steps(step, progress, prepared, hyperparams, seed, signals):
             for hook in hooks:
                 hook(progress)
@@ -132,10 +132,10 @@ def _take_steps(
                 "Try a lower learning rate."
             )
         now = time.perf_counter()
-        metrics |= {"seconds": now - clock} | (
-            {"compile_seconds": step.compile_seconds} if step.compile_seconds else {}
-        )
-        step.compile_seconds = 0.0
+        metrics["seconds"] = now - clock
+        if step.compile_seconds:
+            metrics["compile_seconds"] = step.compile_seconds
+            step.compile_seconds = 0.0
         progress.adapter, progress.optimizer = state
         progress.step, progress.metrics, progress.stop = number, metrics | counts, bool(signals.read())
         yield

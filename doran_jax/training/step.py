@@ -47,7 +47,7 @@ def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[dict
 
 def micro_step(loss: Loss, base: Tree, changes: Tree, grads: Tree, rows: Tree, counters: Array) -> Totals:
     """`counters` are the seed, the step and the micro-batch's index."""
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(counters[0]), counters[1]), counters[2])
+    key = _rekeyed(jax.random.key(counters[0]), counters[1:])
     # An NNX model carries its own keys, which would otherwise draw the same masks at each call.
     base = jax.tree.map(lambda leaf: _rekeyed(leaf, counters) if _is_key(leaf) else leaf, base)
 
@@ -96,9 +96,9 @@ def shardings_of(tree: Tree) -> Tree:
 class Step:
     """Compiles each program when it is first needed, and the three of the first step side by side."""
 
-    def __init__(self, loss: Loss, base: Tree, config: AdapterConfig, optimizer: Any, state: State) -> None:
+    def __init__(self, loss: Loss, base: Tree, config: AdapterConfig, optimizer: Any, adapter: Tree) -> None:
         self.loss, self.base, self.config, self.optimizer = loss, base, config, optimizer
-        self.weights = transform.weights_for_emit(base, state.adapter)
+        self.weights = transform.weights_for_emit(base, adapter)
         self.programs: dict[Any, Future[jax.stages.Compiled]] = {}
         self.called: list[jax.stages.Compiled] = []
         self.compile_seconds = 0.0
