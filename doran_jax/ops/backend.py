@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy._core._multiarray_umath import __cpu_features__
 
 GPU_MEMORY_SHARE = 0.92
 """The rest is for CUDA's context, NCCL and cuDNN."""
@@ -16,6 +17,8 @@ class Backend:
     platform: str
     narrow_activations: bool = True
     """Whether activations have the products' type, rather than at least float32."""
+    bfloat16_products: bool = True
+    """False for an x86 CPU with no instructions for them, where the same sums are faster on widened operands."""
     fused_attention: str | None = None
     """The kernel that a run tries against the portable one."""
     stored_attention_keys: int = 512
@@ -51,6 +54,7 @@ class Backend:
 CPU = Backend(
     "cpu",
     narrow_activations=False,  # It has no bfloat16 arithmetic outside products.
+    bfloat16_products=__cpu_features__["AVX512BF16"] or not __cpu_features__["AVX2"],
     stored_attention_keys=2048,
     attention_band=160,
     vocabulary_chunk=1024,

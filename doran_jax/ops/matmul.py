@@ -41,7 +41,8 @@ def product(x: Array, w: Array, dtype: Any, result: Any = None, transposed: bool
 
     def multiply(tokens: Array, w: Array) -> Array:
         spec = "ti,oi->to" if transposed else "ti,io->to"
-        return contract(spec, workarounds.at_least_two(tokens), w, dtype, result)[: len(tokens)]
+        x, w = workarounds.widened(workarounds.at_least_two(tokens).astype(dtype), w.astype(dtype))
+        return contract(spec, x, w, x.dtype, result)[: len(tokens)]
 
     tokens = x.reshape(-1, x.shape[-1])
     if axis_size("fsdp") == 1:

@@ -20,6 +20,21 @@ def at_least_two(tokens: Float[Array, "tokens width"]) -> Array:
     return jnp.pad(tokens, ((0, 1), (0, 0))) if _needed() and len(tokens) == 1 else tokens
 
 
+def zero_after(x: Array) -> Float[Array, ""]:
+    """A zero that it cannot know before `x`. It ignores barriers, so only this ties a weight's conversion to its use.
+
+    The converted weight would otherwise be shared with the backward pass, which keeps a wide copy of the whole model.
+    """
+    return 0 * x.ravel()[0].astype(jnp.float32) if _needed() else jnp.zeros((), jnp.float32)
+
+
+def widened(tokens: Float[Array, "tokens width"], w: Array) -> tuple[Array, Array]:
+    """A product's operands, in float32 where bfloat16 is emulated. For a few tokens, converting `w` costs more."""
+    if backend.current().bfloat16_products or w.dtype != jnp.bfloat16 or len(tokens) < 64:
+        return tokens, w
+    return tokens.astype(jnp.float32), w.astype(jnp.float32) + zero_after(tokens)
+
+
 def with_row_major_left(product: Callable[[Array, Array], Array], left: Array, right: Array) -> Array:
     """Its fast kernel takes no transposed left operand, so that one is really moved."""
     if not _needed():
