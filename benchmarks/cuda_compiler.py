@@ -19,7 +19,7 @@ from jax.experimental import topologies
 
 from benchmarks import workloads
 from benchmarks.roofline import Program, Rates
-from doran_jax.adapters.transform import overlay
+from doran_jax.adapters.low_rank import cached_norms
 from doran_jax.cli.flags import parse_config
 from doran_jax.data.text.packing import lay_out_rows
 from doran_jax.mesh import ROW_AXES, replicate
@@ -34,9 +34,10 @@ from doran_jax.tasks.language_evaluation import PUBLISHED_DECODING
 from doran_jax.tasks.packed_text import entry_log_probs
 from doran_jax.tasks.registry import make_task
 from doran_jax.training.microbatch import peak_bytes
+from doran_jax.training.optimizer import ADAMW, hyperparams_at
 from doran_jax.training.sharding import on_devices
-
-SHAPES = {"7b": workloads.LLAMA_7B, "13b": workloads.llama_shape(5120, 13824, 40, 40)}
+from doran_jax.training.step import update_step
+from doran_jax.trees import by_path, map_by_path
 
 
 class Card(NamedTuple):
@@ -53,6 +54,7 @@ CARDS = {
     "h100": Card((9, 0), 132, 2048, 228, 50, Rates(750e12, 50e12, 3e12)),
     "a100-40": Card((8, 0), 108, 2048, 164, 40, Rates(235e12, 15e12, 1.4e12)),
     "rtx4090": Card((8, 9), 128, 1536, 100, 72, Rates(125e12, 60e12, 0.9e12)),
+    "rtx4060": Card((8, 9), 24, 1536, 100, 24, Rates(23e12, 11e12, 0.25e12)),
 }
 
 
@@ -80,14 +82,10 @@ def shaped(layout, tree, *axes):
 
 
 def unmerged_params(layout):
-    shapes = jax.eval_shape(overlay, layout.base, layout.emitted)
-    placed = jax.tree.leaves(layout.placed(layout.base))
-    # A struct's first leaf is the base's weight, and the others are replicated.
-    leaves, structure = jax.tree.flatten(shapes, is_leaf=dataclasses.is_dataclass)
-    return structure.unflatten(
-        dataclasses.replace(shaped(layout, leaf), w=weight) if dataclasses.is_dataclass(leaf) else weight
-        for leaf, weight in zip(leaves, placed, strict=True)
-    )
+    def adapted(path, weight):
+        return shaped(layout, layout.emitted[path]).replace(w=weight) if path in layout.emitted else weight
+
+    return map_by_path(adapted, layout.placed(layout.base))
 
 
 def training(layout):
@@ -96,6 +94,17 @@ def training(layout):
     traced = traced_micro_step(layout, micro, lay_out_rows([[]] * micro.total_rows, micro.length))
     shape = f"{micro.rows} x {micro.length}" + ", rematerialised" * micro.remat
     return traced, shape, peak_bytes(micro, layout.memory), 4 * micro.rows * micro.length
+
+
+def updating(layout):
+    """The norms' gradient reads every adapted weight. It runs after the activations are freed."""
+    state, emitted = layout.placed(layout.state), shaped(layout, layout.emitted)
+    weights = by_path(layout.placed(layout.base))
+    weights |= shaped(layout, jax.eval_shape(cached_norms, weights, state.adapter))
+    config, sums = layout.task.config, (np.float32(1),) * 2
+    update = jax.jit(update_step, static_argnums=(0, 1), donate_argnums=3)
+    traced = update.trace(config.adapter, ADAMW, weights, state, emitted, sums, hyperparams_at(1, 1, config.optim))
+    return traced, "", sum(layout.memory.fixed.values()), None
 
 
 def scoring(layout):
@@ -143,22 +152,22 @@ def measure(layout, card, build):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    shapes: tuple[Literal["7b", "13b"], ...] = ("7b", "13b")
-    cards: tuple[Literal["h100", "a100-40", "rtx4090"], ...] = tuple(CARDS)
+    shapes: tuple[str, ...] = ("7b", "13b")
+    """Any of `workloads.SHAPES`. These two take the paper's recipe, and the others the defaults."""
+    cards: tuple[Literal["h100", "a100-40", "rtx4090", "rtx4060"], ...] = ("h100", "a100-40", "rtx4090")
     devices: tuple[int, ...] = (1, 8)
-    programs: tuple[Literal["training", "scoring", "decoding"], ...] = ("training", "scoring", "decoding")
+    programs: tuple[Literal["training", "updating", "scoring", "decoding"], ...] = ("training", "scoring", "decoding")
     layers: int | None = None
     """Fewer than the model's own, for a quick look."""
 
 
 def main(options, flags, folder):
-    builders = {"training": training, "scoring": scoring, "decoding": decoding}
+    builders = {"training": training, "updating": updating, "scoring": scoring, "decoding": decoding}
     for shape, card, devices in itertools.product(options.shapes, options.cards, options.devices):
         depth = {"num_hidden_layers": options.layers} if options.layers else {}
-        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape] | depth))
-        config = parse_config(
-            "cuda_compiler", ["--config", f"configs/llama{shape}_doran.py", *flags, "--model", folder]
-        )
+        Path(folder, "config.json").write_text(json.dumps(workloads.SHAPES[shape] | depth))
+        recipe = ["--config", f"configs/llama{shape}_doran.py"] * (shape in ("7b", "13b"))
+        config = parse_config("cuda_compiler", [*recipe, *flags, "--model", folder])
         layout = Layout(make_task(config), Hardware.named(card, devices, config.compute))
         layout.devices = on_devices(layout.mesh, compile_only_devices(card, devices))
         for name in options.programs:

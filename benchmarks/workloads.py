@@ -71,6 +71,11 @@ def llama_shape(width: int, mlp_width: int, depth: int, heads: int) -> dict:
 
 
 LLAMA_7B = llama_shape(4096, 11008, 32, 32)
+SHAPES = {
+    "7b": LLAMA_7B,
+    "13b": llama_shape(5120, 13824, 40, 40),
+    "70b": llama_shape(8192, 28672, 80, 64) | {"num_key_value_heads": 8},
+}
 
 
 def random_model(folder: Path, config: dict) -> Path:

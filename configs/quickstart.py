@@ -9,7 +9,7 @@ def get_config() -> Config:
         workdir="runs/quickstart",
         batch_size=12,
         steps=60,
-        adapter=AdapterConfig(method="doran", rank=16),
+        adapter=AdapterConfig(method="doran", rank=16, dropout=0.05, targets=("q", "v")),
         data=DataConfig(train="builtin:bookings"),
         optim=OptimConfig(learning_rate=2e-3),
         eval=EvalConfig(before=True),

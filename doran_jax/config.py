@@ -16,6 +16,7 @@ from doran_jax.section import NonNegative, Positive, Section
 
 Method = Literal["lora", "dora", "tau_dora", "doran", "vera", "prefix", "parallel", "full"]
 DType = Literal["bfloat16", "float32"]
+Quantization = Literal["nf4", "int8"]
 Template = Literal["alpaca", "plain", "chat"]
 Protocol = Literal["likelihood", "published"]
 
@@ -23,6 +24,7 @@ COLUMNS = (
     *("instruction", "input", "output", "answer", "prompt", "completion", "text", "label", "image"),
     *("messages", "system", "history", "tools", "desirable"),
 )
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 INCIDENTAL = ("workdir", "log_every", "checkpoint_every", "profile", "mesh", "compute", "cluster")
 """The settings that say where and how a run is carried out, and not what it is."""
 
@@ -40,13 +42,13 @@ class AdapterConfig(Section):
 
     method: Method = "doran"
     rank: Positive[int] | None = None
-    """Default: 32 for text, otherwise 8. It also sizes vera (256), prefix (its slots) and parallel (its units)."""
+    """Default: 8. It also sizes vera (256), prefix (its slots) and parallel (its units)."""
     alpha: Positive[float] | None = None
     """The update is scaled by alpha / rank. Default: twice the rank for text, otherwise the rank."""
     dropout: NonNegative[float] | None = None
-    """On the input of the low-rank branch. Default: 0.05 for text, otherwise 0."""
-    targets: tuple[str, ...] = ("q", "v")
-    """Any of q k v o gate up down. In general, glob patterns for the end of a module's path."""
+    """On the input of the low-rank branch. Default: 0."""
+    targets: tuple[str, ...] | None = None
+    """Any of q k v o gate up down, or glob patterns for the end of a path. Default: all for text, otherwise q v."""
     shared: tuple[str, ...] = ("q", "v")
     """The targets whose factors DoRAN's hypernetworks emit. Siblings in the tree share one pair."""
     heads: Positive[int] | None = None
@@ -70,7 +72,11 @@ class AdapterConfig(Section):
 
     def check(self) -> None:
         require((self.dropout or 0) < 1, f"--adapter.dropout must be below 1, not {self.dropout}.")
-        require(self.targets, "--adapter.targets is empty.")
+        require(self.patterns, "--adapter.targets is empty.")
+
+    @property
+    def patterns(self) -> tuple[str, ...]:
+        return ("q", "v") if self.targets is None else self.targets
 
     @property
     def r(self) -> int:
@@ -276,6 +282,8 @@ class Config(Section):
     seed: NonNegative[int] = 0
     dtype: DType = "bfloat16"
     """Of the frozen weights and the matmuls. The adapter and the optimizer are float32."""
+    quantize: Quantization | None = None
+    """Store the layers' frozen weights in 4 or 8 bits. This saves memory, and costs some accuracy."""
     batch_size: Positive[int] = 32
     """Examples per optimizer step, over all devices."""
     steps: Positive[int] | None = None
@@ -317,15 +325,16 @@ class Config(Section):
 def resolve(config: Config, width: int, heads: int, image_size: int | None) -> Config:
     """Fills in the defaults that depend on the model. `image_size` is None for a language model."""
     method = config.adapter.method
+    targets = PROJECTIONS if image_size is None and method != "vera" else AdapterConfig().patterns
     if image_size is None:
-        rank = {"vera": 256, "prefix": 28, "parallel": min(width // 16, 256)}.get(method, 32)
+        rank = {"vera": 256, "prefix": 28, "parallel": min(width // 16, 256)}.get(method, 8)
         learning_rate = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}.get(method, 3e-4)
-        scale, dropout, schedule, epochs = 2, 0.05, "linear", 3
+        scale, schedule, epochs = 2, "linear", 3
     else:
         rank = {"vera": 256}.get(method, 8)
         learning_rate = {"vera": 1e-2, "prefix": 1e-2, "full": 1e-4}.get(method, 5e-3)
-        scale, dropout, schedule, epochs = 1, 0.0, "cosine", 20
-    adapter = config.adapter.with_defaults(rank=rank, dropout=dropout, heads=heads)
+        scale, schedule, epochs = 1, "cosine", 20
+    adapter = config.adapter.with_defaults(rank=rank, targets=targets, dropout=0.0, heads=heads)
     return dataclasses.replace(
         config.with_defaults(epochs=epochs),
         adapter=adapter.with_defaults(alpha=scale * adapter.r),

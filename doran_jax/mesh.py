@@ -19,6 +19,21 @@ def axis_size(*axes: str) -> int:
     return math.prod(shape[axis] for axis in axes) if tuple(shape) == AXES else 1
 
 
+def for_each_array(weight: Tree, sharding: NamedSharding | None) -> Tree:
+    """A weight's sharding, for each of its arrays. An axis that does not divide, as scales may not, stays whole."""
+    if sharding is None:
+        return None
+
+    def fitted(array: Any) -> NamedSharding:
+        pairs = zip(sharding.spec, array.shape, strict=False)
+        counts = [
+            (axes, size, math.prod(sharding.mesh.shape[a] for a in jax.tree.leaves(axes))) for axes, size in pairs
+        ]
+        return sharding.update(spec=[None if size % devices else axes for axes, size, devices in counts])
+
+    return jax.tree.map(fitted, weight)
+
+
 def shard_rows(x: Tree) -> Tree:
     """Pins activations to their rows' devices, so that the compiler moves weights instead."""
     return jax.lax.with_sharding_constraint(x, PartitionSpec(ROW_AXES)) if axis_size(*AXES) > 1 else x

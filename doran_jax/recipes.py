@@ -47,7 +47,7 @@ def small_text(workdir: str) -> Config:
         workdir=workdir,
         batch_size=8,
         steps=15,
-        adapter=AdapterConfig(rank=16),
+        adapter=AdapterConfig(rank=16, dropout=0.05, targets=("q", "v")),
         data=DataConfig(train="builtin:bookings"),
         eval=EvalConfig(exact_match=False, limit=100),
     )

@@ -1,16 +1,42 @@
-"""What an adapter may put into a parameter tree, and all that a model has to know about it."""
+"""What may stand in a parameter tree besides arrays, and all that a model has to know about it."""
 
+import math
 from typing import Any
 
 from flax import struct
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float, Int, UInt32
+
+
+@struct.dataclass
+class QuantizedKernel:
+    """Stands for a frozen `[inputs, outputs]` kernel, and answers for its shape and type as an array would."""
+
+    codes: Int[Array, "rows outputs"]
+    """An int8 for each weight, or a uint8 for each two neighbouring inputs, with the first in the high bits."""
+    scales: Float[Array, "groups outputs"]
+    """The largest magnitude in each group of neighbouring inputs."""
+    codebook: tuple[float, ...] | None = struct.field(pytree_node=False)
+    """The value of each 4-bit code."""
+    dtype: Any = struct.field(pytree_node=False)
+    """What the weights are rounded to."""
+
+    ndim = 2
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, outputs = self.codes.shape
+        return rows * (2 if self.codebook else 1), outputs
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
 @struct.dataclass
 class LowRankKernel:
     """Stands for the kernel `(w + a b) * gain` without forming it."""
 
-    w: Any  # First, because Linen checks a parameter's shape against its first leaf.
+    w: Any
     a: Float[Array, "inputs rank"]
     b: Float[Array, "rank outputs"]
     gain: Float[Array, " outputs"] | None = None
@@ -23,7 +49,7 @@ class LowRankKernel:
 class TrainedRows:
     """Stands for the embedding table `w.at[ids].set(rows)` without forming it, or a gradient of its size."""
 
-    w: Any
+    w: Any  # First, because Linen checks a parameter's shape against its first leaf.
     rows: Float[Array, "tokens width"]
     ids: tuple[int, ...] = struct.field(pytree_node=False)
 

@@ -40,7 +40,7 @@ def flags(llama, sums):
     """A short float32 run. Tests that only add to these flags share its compiled step."""
     return [
         *("--model", llama, "--data.train", sums, "--dtype", "float32", "--batch-size", 8, "--steps", 12),
-        *("--data.template", "plain"),
+        *("--data.template", "plain", "--adapter.targets", "q", "v", "--adapter.dropout", 0.05),
         *("--adapter.rank", 4, "--adapter.alpha", 6, "--optim.learning-rate", 0.02, "--checkpoint-every", 4),
     ]
 

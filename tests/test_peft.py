@@ -8,53 +8,29 @@ import pytest
 import tiny
 import torch
 import transformers
+from oracle import assert_leaves_match, imported, peft_model
 
 import doran_jax
-from doran_jax import Config, UserError
+from doran_jax import UserError
 from doran_jax.data.order import Batch
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.hub import merged
-from doran_jax.runs.loading import open_model
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.task import MicroRows, TrainingLoss
 from doran_jax.training.optimizer import ADAMW
 from doran_jax.trees import split_rows
 
-TARGETS = ["q", "k", "v", "o", "gate", "up", "down"]
-PEFT_LEAVES = {"a": "lora_A.default.weight", "b": "lora_B.default.weight", "m": "lora_magnitude_vector.default.weight"}
-
-
-def peft_model(folder, out, **options):
-    """With b != 0, a perturbed magnitude and alpha != r."""
-    options = {"r": 3, "lora_alpha": 5, "target_modules": [f"{name}_proj" for name in TARGETS]} | options
-    model = peft.get_peft_model(tiny.reference(folder), peft.LoraConfig(**options))
-    for parameter in model.parameters():
-        parameter.data += parameter.requires_grad * 0.05 * torch.randn_like(parameter)
-    model.save_pretrained(out)
-    return model
-
-
-def imported(folder, adapter):
-    return open_model(Config(model=str(folder), dtype="float32"), str(adapter))
-
 
 @pytest.mark.parametrize("use_dora", [False, True], ids=["lora", "dora"])
 def test_outputs_gradients_and_twenty_steps_match_peft(use_dora, tmp_path):
     folder = tiny.language_model(tmp_path / "model", attention_bias=True, mlp_bias=True)
-    theirs = peft_model(folder, tmp_path / "adapter", use_dora=use_dora)
+    theirs = peft_model(tiny.reference(folder), tmp_path / "adapter", use_dora=use_dora)
     run, (model, base) = imported(folder, tmp_path / "adapter"), doran_jax.load_model(str(folder))
     params = doran_jax.attach(base, run.adapter, run.adapter_config)
     np.testing.assert_allclose(
         tiny.logits(model, params, tiny.tokens()), tiny.torch_logits(theirs, tiny.tokens()), atol=1e-4
     )
-
-    def compare(tree, value_of, atol):
-        for module, leaves in tree["kernels"].items():
-            name = run.task.pretrained.family.module_name(f"{module}/kernel").removesuffix("weight")
-            for leaf in leaves.keys() & PEFT_LEAVES:
-                expected = value_of(theirs.get_parameter(f"base_model.model.{name}{PEFT_LEAVES[leaf]}"))
-                np.testing.assert_allclose(leaves[leaf].T, expected.detach(), atol=atol, err_msg=f"{module}/{leaf}")
 
     trained = [parameter for parameter in theirs.parameters() if parameter.requires_grad]
     groups = [{"params": [p for p in trained if p.ndim == ndim], "weight_decay": 0.1 * (ndim - 1)} for ndim in (1, 2)]
@@ -81,16 +57,16 @@ def test_outputs_gradients_and_twenty_steps_match_peft(use_dora, tmp_path):
         loss.backward()
         if step == 0:
             gradient = tiny.loss_and_gradient(model, base, run.adapter, run.adapter_config, micro_batches(0))[1]
-            compare(gradient, lambda parameter: parameter.grad, atol=1e-5)
+            assert_leaves_match(run, gradient, theirs, lambda parameter: parameter.grad, atol=1e-5)
         assert torch.nn.utils.clip_grad_norm_(trained, 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
         assert ours[step] == pytest.approx(loss.item(), abs=1e-4)
-    compare(final.adapter, lambda parameter: parameter, atol=1e-4)
+    assert_leaves_match(run, final.adapter, theirs, lambda parameter: parameter, atol=1e-4)
 
 
 def test_rslora_on_some_layers_is_imported(llama, tmp_path):
-    theirs = peft_model(llama, tmp_path, use_dora=True, use_rslora=True, layers_to_transform=[1])
+    theirs = peft_model(tiny.reference(llama), tmp_path, use_dora=True, use_rslora=True, layers_to_transform=[1])
     run = imported(llama, tmp_path)
     np.testing.assert_allclose(
         tiny.logits(run.model, run.params, tiny.tokens()), tiny.torch_logits(theirs, tiny.tokens()), atol=1e-4
@@ -108,7 +84,7 @@ def test_rslora_on_some_layers_is_imported(llama, tmp_path):
     ],
 )
 def test_peft_options_that_we_lack_are_refused_by_name(llama, tmp_path, options, named):
-    peft_model(llama, tmp_path, **options)
+    peft_model(tiny.reference(llama), tmp_path, **options)
     with pytest.raises(UserError, match=named):
         imported(llama, tmp_path)
 

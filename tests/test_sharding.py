@@ -68,10 +68,11 @@ for flags in json.loads(sys.argv[1]):
 """
 
 
-def test_the_defaults_and_vit_follow_one_device(flags, vision_flags, tmp_path):
+def test_bfloat16_nf4_and_vit_follow_one_device(flags, vision_flags, tmp_path):
     """In bfloat16, with dropout for text. The micro-batches are made equal, and with them the masks."""
     short = ["--dtype=bfloat16", "--steps=4", "--optim.learning-rate=0.005", "--data.eval=None"]
     commands = {"text": [*flags, *short, "--adapter.dropout=0.3"], "images": [*vision_flags, *short]}
+    commands["nf4"] = [*flags, *short, "--quantize=nf4"]
     on_mesh = [
         [*map(str, command), *mesh_flags((1, 2, 2)), "--compute.rows=2", f"--workdir={tmp_path / name}"]
         for name, command in commands.items()

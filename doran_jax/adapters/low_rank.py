@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters import hypernetwork, magnitude
 from doran_jax.adapters.norm import column_norms, squared_column_norms
-from doran_jax.adapters.targets import Weights, find_targets, matching, matrix_shape, uniform_factor
+from doran_jax.adapters.targets import Weights, as_matrix, find_targets, matching, matrix_shape, uniform_factor
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import require
 from doran_jax.structs import LowRankKernel
@@ -17,11 +17,11 @@ from doran_jax.trees import Tree, parent
 
 def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
     """`{"kernels": {module: leaves}, "hypernetworks": {parent module: trunk}}`."""
-    targets = find_targets(weights, config.targets)
+    targets = find_targets(weights, config.patterns)
     emitted = set(matching(weights, config.shared)) & set(targets) if config.method == "doran" else set()
     require(
         emitted or config.method != "doran",
-        f"doran has no hypernetwork to build: no target {config.targets} is among --adapter.shared {config.shared}. "
+        f"doran has no hypernetwork to build: no target {config.patterns} is among --adapter.shared {config.shared}. "
         "Add one, or use --adapter.method tau_dora.",
     )
     kernels, trunks = {}, {}
@@ -46,7 +46,7 @@ def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Lo
 def cached_norms(weights: Weights, adapter: Tree) -> dict[str, Array]:
     """`colsum(W0^2)`, which `emit` takes from its weights if they have it. In the adapter, it could be decayed."""
     return {
-        f"{module}/squared_norms": squared_column_norms(weights[f"{module}/kernel"].reshape(-1, len(leaves["m"])))
+        f"{module}/squared_norms": squared_column_norms(as_matrix(weights[f"{module}/kernel"], len(leaves["m"])))
         for module, leaves in adapter.get("kernels", {}).items()
         if "m" in leaves
     }
@@ -60,7 +60,7 @@ def _init_kernel(
     (inputs, outputs), dtype = shape, jnp.promote_types(w.dtype, jnp.float32)
     factor_key, trunk_key = jax.random.split(jax.random.fold_in(key, index))
     a = uniform_factor(factor_key, inputs, config.r, dtype)
-    leaves = {} if config.method == "lora" else magnitude.init(w.reshape(shape), config)
+    leaves = {} if config.method == "lora" else magnitude.init(as_matrix(w, outputs), config)
     if w2b_shape is None:
         return leaves | {"a": a, "b": jnp.zeros((config.r, outputs), dtype)}, None
     return leaves | {"w2a": a, "w2b": jnp.zeros(w2b_shape, dtype)}, hypernetwork.init_trunk(trunk_key, config, dtype)
@@ -75,7 +75,7 @@ def _emit_kernel(
     else:
         a, b = leaves["a"], leaves["b"]
     b = b * config.scale
-    matrix = jax.lax.stop_gradient(w).reshape(len(a), b.shape[1])
+    matrix = as_matrix(jax.lax.stop_gradient(w), b.shape[1])
     squared_norms = squared_column_norms(matrix) if squared_norms is None else squared_norms
     gain = magnitude.gain(matrix, squared_norms, a, b, leaves, config) if "m" in leaves else None
     return LowRankKernel(None, a, b, gain, dropout=config.dropout or 0.0)

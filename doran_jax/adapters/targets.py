@@ -45,6 +45,10 @@ def matrix_shape(weights: Weights, module: str, config: AdapterConfig) -> tuple[
     return math.prod(shape[:-axes]), math.prod(shape[-axes:])
 
 
+def as_matrix(kernel: Any, outputs: int) -> Any:
+    return kernel if kernel.shape[1:] == (outputs,) else kernel.reshape(-1, outputs)
+
+
 def _output_axes(weights: Weights, module: str, config: AdapterConfig) -> int:
     """As the config says, or else as the kernel, its bias or Flax's own attention shows beyond doubt."""
     shape, bias = weights[f"{module}/kernel"].shape, weights.get(f"{module}/bias")

@@ -14,8 +14,9 @@ from doran_jax.adapters.norm import exact_matmul
 from doran_jax.adapters.targets import Weights
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import UserError, require
+from doran_jax.ops.quantized import dequantize
 from doran_jax.structs import LowRankKernel, TrainedRows
-from doran_jax.trees import Tree, path_name
+from doran_jax.trees import Tree, is_quantized, path_name
 
 METHODS: dict[str, Any] = {
     **dict.fromkeys(("lora", "dora", "tau_dora", "doran"), low_rank),
@@ -50,19 +51,19 @@ def attach(base: Tree, adapter: Tree, config: AdapterConfig, dropout_key: Array 
 
 
 def merge(params: Tree) -> Tree:
-    """Turns every `LowRankKernel` into an ordinary kernel, computed in float32 and rounded once."""
+    """Turns every adapted or quantized kernel into an ordinary one, computed in float32 and rounded once."""
 
     def merged(leaf: Any) -> Any:
         if isinstance(leaf, TrainedRows):
             return jnp.asarray(leaf.w).at[jnp.array(leaf.ids)].set(leaf.rows.astype(leaf.w.dtype))
-        return _merge_kernel(leaf) if isinstance(leaf, LowRankKernel) else leaf
+        return _merge_kernel(leaf) if isinstance(leaf, LowRankKernel) else dequantize(leaf)
 
-    return jax.tree.map(merged, params, is_leaf=lambda leaf: isinstance(leaf, WRAPPERS))
+    return jax.tree.map(merged, params, is_leaf=lambda leaf: isinstance(leaf, WRAPPERS) or is_quantized(leaf))
 
 
 def weights_of(base: Tree) -> dict[str, Array]:
     """The base's arrays by path."""
-    return {_weight_path(path): leaf for path, leaf in jax.tree.leaves_with_path(base)}
+    return {_weight_path(path): leaf for path, leaf in jax.tree.leaves_with_path(base, is_quantized)}
 
 
 def weights_for_emit(base: Tree, adapter: Tree) -> dict[str, Array]:
@@ -101,7 +102,7 @@ def overlay(base: Tree, changes: Mapping[str, Any], dropout_key: Array | None = 
         change = waiting.pop(_weight_path(path), leaf)
         return dataclasses.replace(change, w=jax.lax.stop_gradient(leaf)) if isinstance(change, WRAPPERS) else change
 
-    params = jax.tree.map_with_path(changed, meta.unbox(base))
+    params = jax.tree.map_with_path(changed, meta.unbox(base), is_leaf=is_quantized)
     for path, change in waiting.items():
         params = _with_new(params, path.split("/"), change)
     return params
@@ -123,7 +124,7 @@ def _with_new(node: Any, path: list[str], change: Any) -> Any:
 @jax.jit
 def _merge_kernel(kernel: LowRankKernel) -> Array:
     update = exact_matmul(kernel.a, kernel.b)
-    merged = kernel.w.reshape(update.shape).astype(update.dtype) + update
+    merged = dequantize(kernel.w).reshape(update.shape).astype(update.dtype) + update
     if kernel.gain is not None:
         merged = merged * kernel.gain
     return merged.reshape(kernel.w.shape).astype(kernel.w.dtype)

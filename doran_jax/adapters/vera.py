@@ -13,7 +13,7 @@ D_START = 0.1
 
 
 def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
-    shapes = {module: matrix_shape(weights, module, config) for module in find_targets(weights, config.targets)}
+    shapes = {module: matrix_shape(weights, module, config) for module in find_targets(weights, config.patterns)}
     (inputs, outputs), (a_key, b_key) = map(max, zip(*shapes.values(), strict=True)), jax.random.split(key)
     # Kaiming's uniform range is sqrt(6) times that of a LoRA factor.
     frozen = {

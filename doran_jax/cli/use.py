@@ -11,7 +11,7 @@ from typing import Any, Literal
 import tyro
 
 from doran_jax.cli.flags import parse
-from doran_jax.config import ClusterConfig, Config, DType, MeshConfig, Protocol, Template
+from doran_jax.config import ClusterConfig, Config, DType, MeshConfig, Protocol, Quantization, Template
 from doran_jax.errors import UserError, require
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ class Subject:
     """A PEFT LoRA or DoRA adapter for --model."""
     dtype: DType | None = None
     """Default: the run's; float32 for a merged export that needs it; otherwise bfloat16."""
+    quantize: Quantization | None = None
+    """Store the frozen weights of --model in 4 or 8 bits. A run always uses its own setting."""
     template: Template | None = None
     """For --model. A run always uses its own, and an export does by default."""
     mesh: MeshConfig = MeshConfig()
@@ -36,7 +38,7 @@ class Subject:
 
     def adjust(self, config: Config) -> Config:
         data = config.data.with_given(template=self.template)
-        return config.with_given(model=self.model, dtype=self.dtype, mesh=self.mesh, data=data)
+        return config.with_given(model=self.model, dtype=self.dtype, quantize=self.quantize, mesh=self.mesh, data=data)
 
     def open(self) -> Any:
         require(self.run or self.model, "Give --run, or --model.")

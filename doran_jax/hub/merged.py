@@ -47,5 +47,7 @@ def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tup
 
 
 def write_config(folder: Path, pretrained: Pretrained, settings: dict[str, Any]) -> None:
+    """The base's config.json with `settings`, of which None removes one."""
     stale = ("auto_map", "_name_or_path", "num_labels", "problem_type", NEEDS_FLOAT32)
-    write_json(folder / "config.json", {k: v for k, v in pretrained.config.items() if k not in stale} | settings)
+    config = {key: value for key, value in pretrained.config.items() if key not in stale} | settings
+    write_json(folder / "config.json", {k: v for k, v in config.items() if k not in settings or v is not None})

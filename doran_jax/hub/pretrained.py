@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,10 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from doran_jax.errors import UserError, require
-from doran_jax.hub import llama, vit
+from doran_jax.hub import bitsandbytes, llama, vit
 from doran_jax.hub.source import WEIGHT_FILES, Source
 from doran_jax.hub.tensors import Tensors
+from doran_jax.mesh import for_each_array
 from doran_jax.models.settings import Compute
+from doran_jax.ops.quantized import Weight, dequantize, quantize
 from doran_jax.trees import Tree, by_path, map_by_path
 
 FAMILIES = {kind: family for family in (llama.FAMILY, vit.FAMILY) for kind in family.model_types}
@@ -23,34 +25,62 @@ UNTRAINED_SHARE = 0.05
 """Of a row's length. Weight decay and rounding leave rows that were never trained only nearly zero, or equal."""
 
 
-def load_model(name: str, dtype: str = "float32", revision: str | None = None) -> tuple[Any, Tree]:
-    """Returns a Flax module and its parameters, from a hub name or a folder."""
-    pretrained = Pretrained(name, revision)
+def load_model(
+    name: str, dtype: str = "float32", revision: str | None = None, quantize: str | None = None
+) -> tuple[Any, Tree]:
+    """Returns a Flax module and its parameters.
+
+    Args:
+        name: A model on the hub, or a folder.
+        dtype: Of the matrices and the products: `float32` or `bfloat16`.
+        revision: A branch or commit on the hub.
+        quantize: `nf4` or `int8` stores the layers' kernels in 4 or 8 bits.
+    """
+    pretrained = Pretrained(name, revision, quantize)
     return pretrained.family.model(pretrained.arch, Compute(dtype)), pretrained.load(dtype)
 
 
 class Pretrained:
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, quantize: str | None = None) -> None:
         self.source = Source.find(name, revision)
         self.config = self.source.json("config.json")
-        kind, quantized = self.config.get("model_type", ""), self.config.get("quantization_config")
+        kind = self.config.get("model_type", "")
         require(kind in FAMILIES, f"{name} has model_type {kind!r}; implemented: {', '.join(FAMILIES)}.")
-        if quantized:
-            method = quantized.get("quant_method", "bitsandbytes")
-            raise UserError(f"{name} is already quantized ({method}). Use the original model.")
+        require(quantize in (None, "nf4", "int8"), f"quantize is {quantize!r}; choose nf4 or int8.")
+        self.stored_quantization = stored = bitsandbytes.stored_kind(self.config, name)
+        require(not stored or quantize in (None, stored), f"{name} is already in {stored}. Leave out --quantize.")
+        self.quantization = stored or quantize
         self.family = FAMILIES[kind]
         self.arch = self.family.architecture(self.config)
 
     def shapes(self, dtype: str) -> Tree:
         """The parameter tree without its values. Matrices have `dtype`; vectors stay float32."""
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, dtype if x.ndim > 1 else x.dtype), self._template)
 
-    def load(self, dtype: str, shardings: Tree = None) -> Tree:
-        placed = by_path(shardings)
-        return map_by_path(lambda path, leaf: self.read(path, leaf.dtype, placed.get(path)), self.shapes(dtype))
+        def shape(path: str, leaf: jax.ShapeDtypeStruct) -> Any:
+            if self._is_quantized(path):
+                return _quantized_shapes(leaf.shape, str(self.quantization), dtype)
+            return jax.ShapeDtypeStruct(leaf.shape, dtype if leaf.ndim > 1 else leaf.dtype)
+
+        return map_by_path(shape, self._template)
+
+    def load(self, dtype: str, sharding_of: Callable[[str], NamedSharding | None] = lambda path: None) -> Tree:
+        return map_by_path(lambda path, leaf: self.weight(path, leaf.dtype, sharding_of(path)), self.shapes(dtype))
+
+    def weight(self, path: str, dtype: Any, sharding: NamedSharding | None = None) -> Weight:
+        """One parameter as the model takes it. A kernel is quantized as soon as it is read."""
+        tensors, name = self.tensors, self.names[path]
+        if isinstance(tensors, bitsandbytes.QuantizedTensors):
+            if name not in tensors.states or not _is_projection(path):
+                return self.read(path, dtype, sharding)
+            kernel = tensors.kernel(name)
+            return jax.tree.map(_put, kernel, for_each_array(kernel, sharding)) if sharding else jax.device_put(kernel)
+        stored = self.read(path, dtype, sharding)
+        if not self._is_quantized(path):
+            return stored
+        return jax.block_until_ready(_quantizer(stored.shape, str(self.quantization), stored.dtype, sharding)(stored))
 
     def read(self, path: str, dtype: Any = None, sharding: NamedSharding | None = None) -> Array:
-        """One parameter. With a sharding, this host reads only the slices that its own devices hold."""
+        """One parameter as it is stored. With a sharding, this host reads only the slices that its devices hold."""
         name, flipped = self.names[path], is_flipped(path)
         shape = self.tensors.shapes[name]
         if sharding is None:
@@ -87,12 +117,14 @@ class Pretrained:
         kernel = next(name for path, name in self.names.items() if is_flipped(path))
         return self.tensors.read(kernel, slice(1)).dtype.name
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         return self.tensors.fingerprint([self.names[path] for path in sorted(self.names)])
 
     @functools.cached_property
     def tensors(self) -> Tensors:
-        return Tensors.of_model(self.source.folder(*WEIGHT_FILES))
+        reader = bitsandbytes.QuantizedTensors if self.stored_quantization else Tensors
+        return reader.of_model(self.source.folder(*WEIGHT_FILES))
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
@@ -108,6 +140,10 @@ class Pretrained:
             names[path] = name
         return names
 
+    def _is_quantized(self, path: str) -> bool:
+        module = self.family.module_name(path).removesuffix(".weight")
+        return bool(self.quantization) and _is_projection(path) and not bitsandbytes.is_skipped(self.config, module)
+
     @functools.cached_property
     def _template(self) -> Tree:
         model, example = self.family.model(self.arch, Compute()), self.family.example_input(self.arch)
@@ -116,12 +152,17 @@ class Pretrained:
 
 
 class StoredWeights(Mapping[str, Array]):
-    """A model's parameters by path, in the checkpoint's own precision, read afresh at each look-up."""
+    """A model's parameters by path, read afresh at each look-up.
 
-    def __init__(self, pretrained: Pretrained) -> None:
-        self.pretrained = pretrained
+    They have the checkpoint's own precision, or the values that quantizing gives them in a run of `dtype`.
+    """
+
+    def __init__(self, pretrained: Pretrained, dtype: str) -> None:
+        self.pretrained, self.dtype = pretrained, dtype
 
     def __getitem__(self, path: str) -> Array:
+        if self.pretrained.quantization and _is_projection(path):
+            return jax.jit(dequantize)(self.pretrained.weight(path, self.dtype))
         return self.pretrained.read(path)
 
     def __iter__(self) -> Iterator[str]:
@@ -139,3 +180,24 @@ def is_flipped(path: str) -> bool:
 @functools.cache
 def _converter(flipped: bool, dtype: jnp.dtype, sharding: NamedSharding | None) -> Any:
     return jax.jit(lambda x: (x.T if flipped else x).astype(dtype), out_shardings=sharding)
+
+
+def _is_projection(path: str) -> bool:
+    """What bitsandbytes would quantize: not the embeddings, the patches or a head."""
+    return path.startswith("layers_") and path.endswith("/kernel")
+
+
+@functools.cache
+def _quantized_shapes(shape: tuple[int, ...], kind: str, dtype: Any) -> Tree:
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.eval_shape(lambda w: quantize(w, kind, dtype), jax.ShapeDtypeStruct(shape, dtype))
+
+
+@functools.cache
+def _quantizer(shape: tuple[int, ...], kind: str, dtype: jnp.dtype, sharding: NamedSharding | None) -> Any:
+    shardings = for_each_array(_quantized_shapes(shape, kind, dtype), sharding)
+    return jax.jit(lambda w: quantize(w, kind, dtype), out_shardings=shardings)
+
+
+def _put(array: np.ndarray, sharding: NamedSharding) -> Array:
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -51,6 +51,10 @@ class Tensors:
             require(tensor.get_dtype() in FLOATS, f"{name} is quantized ({tensor.get_dtype()}), which is unsupported.")
             return tensor[index] if index else opened.get_tensor(name)
 
+    def read_raw(self, name: str) -> np.ndarray:
+        with safe_open(self.files[name], "numpy") as opened:
+            return opened.get_tensor(name)
+
     def fingerprint(self, names: list[str]) -> str:
         """Hashes the first, middle and last row of each tensor, which tells fine-tunes apart without a full read."""
         digest = hashlib.sha256()

@@ -1,5 +1,7 @@
 """The project's one linear layer."""
 
+from typing import Any
+
 import flax.linen as nn
 from jaxtyping import Array, Float
 
@@ -18,7 +20,9 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... features"]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
+        kernel: Any = self.get_variable("params", "kernel")  # `param` would refuse a quantized one for its shape.
+        if kernel is None:
+            kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
         if not isinstance(kernel, LowRankKernel):
             y = matmul(x, kernel, self.dtype)

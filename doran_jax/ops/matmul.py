@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from doran_jax.mesh import axis_size, share_rows_over_fsdp
 from doran_jax.ops import backend, workarounds
 from doran_jax.ops.backend import wide
+from doran_jax.ops.quantized import Weight, operands
 
 
 def rounded(x: Array, dtype: Any) -> Array:
@@ -36,13 +38,14 @@ def contract(spec: str, x: Array, y: Array, dtype: Any, result: Any = None) -> A
     return out.astype(result)
 
 
-def product(x: Array, w: Array, dtype: Any, result: Any = None, transposed: bool = False) -> Array:
+def product(x: Array, w: Weight, dtype: Any, result: Any = None, transposed: bool = False) -> Array:
     """`x @ w`, or `x @ w.T`, as one plain matrix product. Given more axes, XLA makes a transposed copy of `w`."""
 
-    def multiply(tokens: Array, w: Array) -> Array:
+    def multiply(tokens: Array, w: Weight) -> Array:
         spec = "ti,oi->to" if transposed else "ti,io->to"
-        x, w = workarounds.widened(workarounds.at_least_two(tokens).astype(dtype), w.astype(dtype))
-        return contract(spec, x, w, x.dtype, result)[: len(tokens)]
+        left, right = operands(workarounds.at_least_two(tokens).astype(dtype), w)
+        left, right = workarounds.widened(left, right.astype(dtype))
+        return contract(spec, left, right, left.dtype, result)[: len(tokens)]
 
     tokens = x.reshape(-1, x.shape[-1])
     if axis_size("fsdp") == 1:
@@ -66,9 +69,7 @@ def sum_over_tokens(
     return workarounds.with_row_major_left(multiply, x.astype(dtype).mT, y.astype(dtype))
 
 
-def matmul(
-    x: Float[Array, "... inputs"], w: Float[Array, "inputs outputs"], dtype: Any, result: Any = None
-) -> Float[Array, "... outputs"]:
+def matmul(x: Float[Array, "... inputs"], w: Weight, dtype: Any, result: Any = None) -> Float[Array, "... outputs"]:
     """`x @ w` on operands of `dtype`, by default with a result of `x`'s own type.
 
     For a frozen `w`, the backward pass neither keeps `x` nor forms a weight gradient.
@@ -77,12 +78,14 @@ def matmul(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
-def _matmul(x: Array, w: Array, dtype: Any, x_type: Any, result: Any) -> Array:
+def _matmul(x: Array, w: Weight, dtype: Any, x_type: Any, result: Any) -> Array:
     return product(x, w, dtype, result)
 
 
 def _forward(x: Any, w: Any, dtype: Any, x_type: Any, result: Any) -> tuple[Array, Any]:
-    return product(x.value, w.value, dtype, result), (x.value.astype(dtype) if w.perturbed else None, w.value)
+    is_trained = getattr(w, "perturbed", False)  # A quantized kernel never is.
+    x, w = custom_vjp_primal_tree_values((x, w))
+    return product(x, w, dtype, result), (x.astype(dtype) if is_trained else None, w)
 
 
 def _backward(dtype: Any, x_type: Any, result: Any, saved: Any, grad: Array) -> tuple[Array, Array | None]:

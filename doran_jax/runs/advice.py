@@ -1,6 +1,7 @@
 """What evaluation needs, and what to change when a run does not fit its devices or leaves them idle."""
 
 import copy
+import functools
 import math
 import statistics
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 from doran_jax.errors import UserError
 from doran_jax.models.sampling import Decoding
+from doran_jax.ops.capacity import GIB
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.generation import prompt_bytes
 from doran_jax.tasks.language_evaluation import PUBLISHED_DECODING
@@ -33,22 +35,39 @@ def evaluation_bytes(layout: Layout, length: int) -> dict[str, int]:
 
 
 def cheapest_change(layout: Layout, length: int, underestimate: float = 1.0) -> str:
-    """A sentence. `underestimate` is the compiler's figure over the estimate, where that is known."""
-    for words, settings, devices in _changes(layout, length):
-        task = copy.copy(layout.task)
-        task.config = task.config.with_settings(settings)
-        try:
-            changed = Layout(task, layout.hardware._replace(devices=devices))
-        except UserError:  # The mesh does not divide the model.
-            continue
-        if "adapter.method" not in settings:
-            changed.state, changed.emitted = layout.state, layout.emitted
-        row_length = settings.get("data.max_length", length)
-        smallest = microbatch.choose({row_length: [1]}, changed.memory, 0, task.config.compute)
-        training = microbatch.peak_bytes(smallest, changed.memory) * max(underestimate, 1)
-        if max(training, *evaluation_bytes(changed, row_length).values()) <= changed.capacity:
-            return f"The cheapest change that fits is {words}."
-    return "No single change makes it fit: use a smaller model, or devices with more memory."
+    """Advice in words. `underestimate` is the compiler's figure over the estimate, where that is known."""
+    needs = functools.partial(_least_bytes, layout, length, max(underestimate, 1))
+    fitting = (words for words, change, count in _changes(layout, length) if needs(change, count) <= layout.capacity)
+    if words := next(fitting, None):
+        advice = f"The cheapest change that fits is {words}."
+    else:
+        advice = "No single change makes it fit: use a smaller model, or devices with more memory."
+    if _can_quantize(layout):
+        int8, nf4 = (needs({"quantize": kind}, layout.hardware.devices) / GIB for kind in ("int8", "nf4"))
+        advice += f" It would need about {int8:.1f} GiB with --quantize int8, and {nf4:.1f} with --quantize nf4."
+    return advice
+
+
+def _least_bytes(layout: Layout, length: int, underestimate: float, settings: dict[str, Any], devices: int) -> float:
+    """A device's memory after a change, with the smallest micro-batch."""
+    task = copy.copy(layout.task)
+    task.config = task.config.with_settings(settings)
+    task.pretrained = copy.copy(task.pretrained)
+    task.pretrained.quantization = task.pretrained.stored_quantization or task.config.quantize
+    try:
+        changed = Layout(task, layout.hardware._replace(devices=devices))
+    except UserError:  # The mesh does not divide the model.
+        return math.inf
+    if "adapter.method" not in settings:
+        changed.state, changed.emitted = layout.state, layout.emitted
+    length = settings.get("data.max_length", length)
+    smallest = microbatch.choose({length: [1]}, changed.memory, 0, task.config.compute)
+    training = microbatch.peak_bytes(smallest, changed.memory) * underestimate
+    return max(training, *evaluation_bytes(changed, length).values())
+
+
+def _can_quantize(layout: Layout) -> bool:
+    return layout.task.pretrained.quantization in (None, "int8") and layout.task.config.adapter.method != "full"
 
 
 def _changes(layout: Layout, length: int) -> Iterator[tuple[str, dict[str, Any], int]]:
@@ -61,6 +80,8 @@ def _changes(layout: Layout, length: int) -> Iterator[tuple[str, dict[str, Any],
             yield f"--mesh.fsdp {size} as the only mesh flag", _only_fsdp(size), devices
     if config.dtype != "bfloat16":
         yield "--dtype bfloat16", {"dtype": "bfloat16"}, devices
+    for kind in ("int8", "nf4") if _can_quantize(layout) else ():
+        yield f"--quantize {kind}", {"quantize": kind}, devices
     while layout.memory.is_text and (length := length // 2) >= SHORTEST_ADVISED:
         yield f"--data.max-length {length}", {"data.max_length": length}, devices
     if config.adapter.method == "full":

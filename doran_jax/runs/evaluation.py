@@ -27,13 +27,20 @@ def evaluate_into(folder: RunFolder, run: Run, held_out: Any, command: str) -> E
         "step": run.step,
         "data": scored_data(dataclasses.asdict(config.data)),
         "dtype": config.dtype,
+        "quantize": config.quantize,
         "seed": config.seed,
     }
     about: dict[str, Any] = {"settings": settings | dataclasses.asdict(config.eval)}
     if run.chosen_on:
         reported = set(run.task.row_digests(held_out))
         about["step_chosen_on_this_data"] = 2 * len(reported & run.chosen_on) > min(len(reported), len(run.chosen_on))
-    weights = [run.task.pretrained.fingerprint(), config.dtype, repr(run.adapter_config), checksum(run.adapter)]
+    weights = [
+        run.task.pretrained.fingerprint,
+        config.dtype,
+        config.quantize,
+        repr(run.adapter_config),
+        checksum(run.adapter),
+    ]
     saved = _Saved(folder, digest([*weights, run.task.metadata]), about)
     evaluation = run.evaluate(held_out, saved)
     results = saved.write(evaluation.results, evaluation.predictions)

@@ -32,7 +32,7 @@ NO_EXACT_EXPORT = {
 
 def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
     """A PEFT adapter is float32. A merged model has `dtype`, or else its base's if that keeps the update."""
-    weights = StoredWeights(run.task.pretrained)
+    weights = StoredWeights(run.task.pretrained, run.task.config.dtype)
     with new_folder(out) as folder:
         changes = transform.emit(weights, jax.device_get(run.adapter), run.adapter_config)
         for change in changes.values():
@@ -51,7 +51,7 @@ def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
             if dtype == "float32":
                 settings[merged.NEEDS_FLOAT32] = _rounding_error(weights, changes, "bfloat16") > MOST_ROUNDING_ERROR
             merged.write_weights(folder, run.task.pretrained, _merged(run, weights, changes, dtype))
-            settings |= run.task.merged_settings() | {"dtype": dtype, "torch_dtype": dtype}
+            settings |= run.task.merged_settings() | {"dtype": dtype, "torch_dtype": dtype, "quantization_config": None}
         if settings:
             merged.write_config(folder, run.task.pretrained, settings)
 

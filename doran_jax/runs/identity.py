@@ -13,7 +13,7 @@ FREE_SETTINGS = (*INCIDENTAL, "eval", "data.eval", "model", "revision", "data.tr
 
 
 def model_identity(task: Task) -> dict[str, Any]:
-    return {"architecture": dataclasses.asdict(task.pretrained.arch), "weights": task.pretrained.fingerprint()}
+    return {"architecture": dataclasses.asdict(task.pretrained.arch), "weights": task.pretrained.fingerprint}
 
 
 def differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

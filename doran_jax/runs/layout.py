@@ -16,7 +16,7 @@ from doran_jax.training import microbatch, sharding
 from doran_jax.training.memory import MemoryModel
 from doran_jax.training.optimizer import ADAMW
 from doran_jax.training.step import State
-from doran_jax.trees import Tree, by_path
+from doran_jax.trees import Tree, by_path, count_bytes
 
 SAMPLED_EXAMPLES = 512
 FULL_TRAINING_BYTES = 20
@@ -32,7 +32,9 @@ class Layout:
         self.capacity = self.hardware.capacity
         self.base = task.pretrained.shapes(config.dtype)
         trained = FULL_TRAINING_BYTES if config.adapter.method == "full" else 0
-        share = sum(leaf.size * (leaf.dtype.itemsize + trained) for leaf in jax.tree.leaves(self.base)) / self.capacity
+        share = (
+            count_bytes(self.base) + trained * sum(leaf.size for leaf in by_path(self.base).values())
+        ) / self.capacity
         arch = task.pretrained.arch
         self.mesh = sharding.choose_mesh(config.mesh, self.hardware.devices, arch, share, self.hardware.linked)
 
@@ -70,7 +72,7 @@ class Layout:
         return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, layouts)
 
     def load_base(self) -> Tree:
-        return self.task.pretrained.load(self.task.config.dtype, sharding.shardings(self.base, self.devices))
+        return self.task.pretrained.load(self.task.config.dtype, lambda path: sharding.sharding_of(path, self.devices))
 
     def initial_adapter(self, base: Tree) -> Tree:
         # Not jitted as a whole: each kind of kernel then compiles once, and only one is in flight.
@@ -109,7 +111,7 @@ class KeptBase:
         self.loaded: dict[tuple[Any, ...], Tree] = {}
 
     def load(self, layout: Layout) -> Tree:
-        key = layout.task.pretrained.source, layout.task.config.dtype, layout.mesh
+        key = layout.task.pretrained.source, layout.task.config.dtype, layout.task.config.quantize, layout.mesh
         if key not in self.loaded:
             self.loaded.clear()
             self.loaded[key] = layout.load_base()

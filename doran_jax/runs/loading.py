@@ -56,9 +56,10 @@ class Run:
 
     @functools.cached_property
     def params(self) -> Tree:
-        """For `run.model.apply`. They are merged only in float32: in bfloat16 that would round a small update away."""
+        """For `run.model.apply`. They are merged only in plain float32: bfloat16 would round a small update away."""
+        is_plain = self.task.config.dtype == "float32" and not self.task.pretrained.quantization
         with self._running() as params:
-            return transform.merge(params) if self.task.config.dtype == "float32" else params
+            return transform.merge(params) if is_plain else params
 
     def held_out_data(self) -> Any:
         held_out = self.task.held_out_data()
@@ -119,6 +120,12 @@ def open_run(path: str, adjust: Callable[[Config], Config], checkpoint: str = "l
     # The devices that trained a run need not be the ones here.
     stored = {key: value for key, value in record["config"].items() if key not in ("mesh", "compute", "cluster")}
     config = adjust(Config.from_dict(stored))
+    trained_on = stored.get("quantize")
+    require(
+        config.quantize == trained_on,
+        f"{path} was trained {f'with --quantize {trained_on}' if trained_on else 'without --quantize'}, and its "
+        "adapter fits only those weights. Leave out --quantize.",
+    )
     if config.model != stored["model"]:
         config = dataclasses.replace(config, revision=None)
     task = make_task(config, record["facts"])

@@ -23,7 +23,8 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
         if earlier.model == config.model:
             config = config.with_defaults(revision=earlier.revision)  # The hub's branch may have moved.
         given, used = config.flat(), earlier.flat()
-        config = config.with_settings({name: used[name] for name in stored.get("defaulted", []) if given[name] is None})
+        defaulted = [*stored.get("defaulted", []), "adapter.targets"]  # Format 1 never lists the targets.
+        config = config.with_settings({name: used[name] for name in defaulted if given[name] is None})
         metadata = stored["facts"]
     task = make_task(config, metadata)
     require(
@@ -52,6 +53,7 @@ def record_of(given: Config, layout: Layout, data: TrainingData) -> dict[str, An
 
 
 def require_same_run(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
+    stored["config"].setdefault("quantize", None)
     settings = stored["config"]["data"]
     if settings["template"] is None and record["config"]["data"]["template"] == stored["facts"].get("template"):
         settings["template"] = stored["facts"].get("template")  # Naming the default changes nothing.

@@ -42,8 +42,10 @@ def inherit(config: Config) -> Config:
         defaults = vars(DataConfig())
         given = {name: value for name, value in vars(config.data).items() if value != defaults[name]}
         config = config.with_given(data=dataclasses.replace(earlier.data, **given))
+    if config.model == earlier.model:
+        config = config.with_defaults(revision=earlier.revision, quantize=earlier.quantize)
     return dataclasses.replace(
-        config.with_defaults(revision=earlier.revision) if config.model == earlier.model else config,
+        config,
         adapter=adapter.with_defaults(tokens=earlier.adapter.tokens or None, detach_norm=earlier.adapter.detach_norm),
         data=config.data.with_defaults(template=earlier.data.template, image_size=earlier.data.image_size),
     )

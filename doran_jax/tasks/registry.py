@@ -20,7 +20,7 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     """The task's own `config` is resolved: defaults filled in, paths absolute, and the model's commit pinned."""
     if config.model is None:
         raise UserError("Give --model, or a --config file that sets it.")
-    pretrained = Pretrained(config.model, config.revision)
+    pretrained = Pretrained(config.model, config.revision, config.quantize)
     data = dataclasses.replace(config.data, train=_absolute(config.data.train), eval=_absolute(config.data.eval))
     config = dataclasses.replace(config, model=pretrained.source.name, revision=pretrained.source.commit, data=data)
     arch = pretrained.arch

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from doran_jax.trees import Tree, by_path
+from doran_jax.trees import Tree, path_name
 
 
 def digest(value: Any) -> str:
@@ -17,7 +17,8 @@ def digest(value: Any) -> str:
 
 
 def checksum(tree: Tree) -> str:
-    sums = jax.device_get({path: _weighted_sum(leaf) for path, leaf in by_path(tree).items()})
+    arrays = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    sums = jax.device_get({path: _weighted_sum(leaf) for path, leaf in arrays.items()})
     return digest({path: int(total) for path, total in sums.items()})
 
 

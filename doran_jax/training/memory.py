@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
@@ -18,7 +17,7 @@ from doran_jax.ops.attention import bands, stores_weights
 from doran_jax.ops.cross_entropy import chunk_size
 from doran_jax.structs import LowRankKernel
 from doran_jax.training.sharding import bytes_per_device
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, by_path
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,14 @@ class MemoryModel:
     def fixed(self) -> dict[str, int]:
         """Bytes by purpose, of all that does not grow with the micro-batch."""
         emitted = bytes_per_device(self.emitted, self.mesh)
-        largest_weight = max(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.base["layers_0"]))
+        largest_weight = max(leaf.size * leaf.dtype.itemsize for leaf in by_path(self.base["layers_0"]).values())
         return {
             "weights": bytes_per_device(self.base, self.mesh),
             "adapter": bytes_per_device(self.adapter, self.mesh) + emitted,
             "optimizer": 2 * bytes_per_device(trainable(self.adapter), self.mesh),
             # The running sum, and one micro-batch's part of it.
             "gradients": 2 * (emitted + self._whole_bytes),
-            # Weights that are gathered or repacked for their products.
+            # Weights that are gathered, dequantized or repacked for their products.
             "scratch": 3 * largest_weight,
             "runtime": backend.current().runtime_bytes,
         }

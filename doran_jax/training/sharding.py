@@ -13,9 +13,9 @@ from jax.sharding import PartitionSpec as P
 
 from doran_jax.config import MeshConfig
 from doran_jax.errors import require
-from doran_jax.mesh import AXES
+from doran_jax.mesh import AXES, for_each_array
 from doran_jax.models.settings import Architecture
-from doran_jax.trees import Tree, by_path, map_by_path
+from doran_jax.trees import Tree, map_by_path
 
 RULES = (
     (r"/(q|k|v|gate|up)/kernel$", P("fsdp", "tensor")),
@@ -32,19 +32,17 @@ ROOMY_SHARE = 0.25
 """Once they are gathered anyway, they are spread over a host until they take no more than this."""
 
 
-def spec(path: str) -> P:
-    return next(spec for pattern, spec in RULES if re.search(pattern, path))
+def sharding_of(path: str, mesh: Mesh | AbstractMesh) -> NamedSharding:
+    return NamedSharding(mesh, next(spec for pattern, spec in RULES if re.search(pattern, path)))
 
 
 def shardings(tree: Tree, mesh: Mesh | AbstractMesh) -> Tree:
-    return map_by_path(lambda path, _: NamedSharding(mesh, spec(path)), tree)
+    return map_by_path(lambda path, leaf: for_each_array(leaf, sharding_of(path, mesh)), tree)
 
 
 def bytes_per_device(tree: Tree, mesh: Mesh | AbstractMesh) -> int:
-    return sum(
-        math.prod(NamedSharding(mesh, spec(path)).shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for path, leaf in by_path(tree).items()
-    )
+    pairs = zip(jax.tree.leaves(tree), jax.tree.leaves(shardings(tree, mesh)), strict=True)
+    return sum(math.prod(sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf, sharding in pairs)
 
 
 def choose_mesh(
