@@ -102,7 +102,7 @@ def updating(layout):
     weights = by_path(layout.placed(layout.base))
     weights |= shaped(layout, jax.eval_shape(cached_norms, weights, state.adapter))
     config, sums = layout.task.config, (np.float32(1),) * 2
-    update = jax.jit(update_step, static_argnums=(0, 1), donate_argnums=3)
+    update = jax.jit(update_step, static_argnums=(0, 1), donate_argnums=3, keep_unused=True)
     traced = update.trace(config.adapter, ADAMW, weights, state, emitted, sums, hyperparams_at(1, 1, config.optim))
     return traced, "", sum(layout.memory.fixed.values()), None
 

@@ -22,7 +22,7 @@ Protocol = Literal["likelihood", "published"]
 
 COLUMNS = (
     *("instruction", "input", "output", "answer", "prompt", "completion", "text", "label", "image"),
-    *("messages", "system", "history", "tools", "desirable"),
+    *("messages", "system", "history", "tools", "desirable", "chosen", "rejected"),
 )
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
 INCIDENTAL = ("workdir", "log_every", "checkpoint_every", "profile", "mesh", "compute", "cluster")
@@ -173,6 +173,16 @@ class OptimConfig(Section):
 
 
 @dataclass(frozen=True)
+class DpoConfig(Section):
+    """Preference tuning, which rows of prompt, chosen and rejected call for."""
+
+    prefix = "dpo."
+
+    beta: Positive[float] = 0.1
+    """A higher value keeps the model closer to the one that it started as."""
+
+
+@dataclass(frozen=True)
 class EvalConfig(Section):
     """How held-out data is scored."""
 
@@ -289,7 +299,7 @@ class Config(Section):
     steps: Positive[int] | None = None
     """Takes precedence over epochs."""
     epochs: Positive[float] | None = None
-    """Default: 3 for text, otherwise 20."""
+    """Default: 3 for text, 1 for preference pairs, and 20 for images."""
     log_every: Positive[int] = 1
     checkpoint_every: Positive[int] = 200
     profile: bool = False
@@ -297,6 +307,7 @@ class Config(Section):
     adapter: AdapterConfig = AdapterConfig()
     data: DataConfig = DataConfig()
     optim: OptimConfig = OptimConfig()
+    dpo: DpoConfig = DpoConfig()
     eval: EvalConfig = EvalConfig()
     mesh: MeshConfig = MeshConfig()
     compute: ComputeConfig = ComputeConfig()
@@ -322,14 +333,15 @@ class Config(Section):
         return cls(**{name: sections[name](**v) if isinstance(v, dict) else v for name, v in values.items()})
 
 
-def resolve(config: Config, width: int, heads: int, image_size: int | None) -> Config:
-    """Fills in the defaults that depend on the model. `image_size` is None for a language model."""
+def resolve(config: Config, width: int, heads: int, image_size: int | None, on_pairs: bool = False) -> Config:
+    """Fills in the defaults that depend on the model and the objective. `image_size` is None for a language model."""
     method = config.adapter.method
     targets = PROJECTIONS if image_size is None and method != "vera" else AdapterConfig().patterns
     if image_size is None:
         rank = {"vera": 256, "prefix": 28, "parallel": min(width // 16, 256)}.get(method, 8)
-        learning_rate = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}.get(method, 3e-4)
-        scale, schedule, epochs = 2, "linear", 3
+        by_width = float(f"{min(2e-4 * (4096 / width) ** 1.2, 3e-3):.0e}")
+        learning_rate = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}.get(method, by_width) / (10 if on_pairs else 1)
+        scale, schedule, epochs = 2, "linear", 1 if on_pairs else 3
     else:
         rank = {"vera": 256}.get(method, 8)
         learning_rate = {"vera": 1e-2, "prefix": 1e-2, "full": 1e-4}.get(method, 5e-3)

@@ -1,5 +1,7 @@
 """PEFT's adapters as the reference for ours."""
 
+import re
+
 import numpy as np
 import peft
 import tiny
@@ -54,3 +56,10 @@ def assert_loss_and_gradient_match(run, theirs, atol=1e-5):
 def logits_of(run_folder, inputs):
     run = doran_jax.load_run(run_folder, dtype="float32")
     return tiny.logits(run.model, run.params, inputs)
+
+
+def run_card(export, base):
+    """Runs the code in an export's README.md, with its two blanks filled in, and returns the model."""
+    code = re.search(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)[1]
+    exec(code.replace("OWNER/NAME", str(export)).replace("BASE_MODEL", str(base)), names := {})
+    return names["model"]

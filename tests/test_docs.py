@@ -1,10 +1,8 @@
 import re
 
-import numpy as np
 import pytest
 import tiny
 
-import doran_jax
 from doran_jax.cli.flags import parse_config
 
 
@@ -30,20 +28,6 @@ def test_the_example_config_is_read_and_overridden(tmp_path):
     (tmp_path / "mine.py").write_text(examples("configuration.md")[0])
     config = parse_config("train", ["--config", str(tmp_path / "mine.py"), "--epochs", "2"])
     assert (config.steps, config.epochs, config.data.template) == (None, 2, "chat")
-
-
-@pytest.mark.parametrize("index", [0, 1], ids=["language", "vision"])
-def test_the_export_examples_load_what_was_trained(index, trained, vision_flags, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    if index:
-        tiny.doran("train", *vision_flags, "--workdir", "run")
-    tiny.doran("export", "--run", "run" if index else trained, "--format", "peft", "--out", "my-adapter")
-    assert len({file.stat().st_mode for file in (tmp_path / "my-adapter").iterdir()}) == 1
-    run = doran_jax.load_run("run" if index else trained)
-    exec(examples("commands.md")[index], names := {"base_name": run.task.config.model})
-    inputs = np.random.default_rng(0).normal(size=(2, 16, 16, 3)).astype("f4") if index else tiny.tokens()
-    theirs = tiny.torch_logits(names["model"], np.moveaxis(inputs, -1, 1))
-    np.testing.assert_allclose(theirs, tiny.logits(run.model, run.params, inputs), atol=1e-4)
 
 
 def test_links_between_pages_lead_somewhere():

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
-import peft
 import pytest
 import tiny
 import torch
@@ -98,15 +97,15 @@ def test_step_zero_is_the_quantized_model(llama, method):
     np.testing.assert_allclose(tiny.logits(model, params, tiny.tokens()), expected, atol=1e-4)
 
 
-def test_both_exports_reproduce_the_run(nf4_run, llama, tmp_path):
+def test_both_exports_reproduce_the_run(nf4_run, llama, tmp_path, monkeypatch):
+    # In eval mode on such a CPU, it repacks its weights for a kernel of lower precision.
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
     tokens = tiny.tokens()
     expected = oracle.logits_of(nf4_run, tokens)
     assert np.abs(expected - tiny.torch_logits(in_bitsandbytes(llama, NF4), tokens)).max() > 0.1
     for kind in ("peft", "merged"):
         tiny.doran("export", "--run", nf4_run, "--format", kind, "--out", tmp_path / kind)
-    adapted = peft.PeftModel.from_pretrained(in_bitsandbytes(llama, NF4), tmp_path / "peft")
-    for module in adapted.modules():
-        module.training = not isinstance(module, torch.nn.Dropout)
+    adapted = oracle.run_card(tmp_path / "peft", llama)
     np.testing.assert_allclose(tiny.torch_logits(adapted, tokens), expected, atol=1e-4)
     merged = tiny.reference(tmp_path / "merged")
     np.testing.assert_allclose(tiny.torch_logits(merged, tokens), expected, atol=1e-4)

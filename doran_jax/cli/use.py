@@ -1,7 +1,6 @@
 """The commands that use a trained run."""
 
 import dataclasses
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -135,42 +134,6 @@ def _evaluate(options: Evaluate) -> None:
         log.info(note)
     evaluation = evaluate_into(folder, run, held_out, "eval")
     log.info(f"{evaluation.summary}\nSaved to {folder.results}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Generate(Subject):
-    """Answer prompts, laid out in the run's own template. Decoding is greedy unless a flag says otherwise."""
-
-    prompt: tyro.conf.UseAppendAction[list[str]] = dataclasses.field(default_factory=list)
-    """Repeat it for several prompts."""
-    prompts: Path | None = None
-    """A text file with one prompt on each line."""
-    max_new_tokens: int = 128
-    beams: int = 1
-    temperature: float = 0.0
-    """Above 0, tokens are sampled."""
-    top_k: int | None = None
-    top_p: float = 1.0
-    seed: int = 0
-    batch_size: int = 32
-    json: bool = False
-    """Print one JSON object for each prompt."""
-
-
-def generate(flags: list[str]) -> None:
-    options = parse(Generate, "generate", flags)
-    from doran_jax.files import read_lines
-
-    listed = read_lines(options.prompts, strip=False) if options.prompts else []
-    prompts = options.prompt + [line for _, line in listed]
-    require(prompts, "Give --prompt or --prompts.")
-    names = ("max_new_tokens", "beams", "temperature", "top_k", "top_p", "seed", "batch_size")
-    answers = options.open().generate(prompts, **{name: getattr(options, name) for name in names})
-    for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), start=1):
-        row = {"prompt": prompt, "completion": answer} | ({"cut": True} if answer.cut else {})
-        log.info(json.dumps(row, ensure_ascii=False) if options.json else answer)
-        if answer.cut and not options.json:
-            log.warning(f"Answer {number} was cut at --max-new-tokens {options.max_new_tokens}.")
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from doran_jax.files import read_json
 
 TOKENIZER_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+ADAPTER_ADVICE = "Give it as --peft beside its base as --model, or to train it further, as --init-from."
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,11 @@ class Source:
     def find(cls, name: str, revision: str | None = None, marker: str = "config.json") -> "Source":
         folder = Path(os.path.expanduser(name))
         if folder.exists():
+            if marker == "config.json":
+                _require_model(name, folder)
             require((folder / marker).is_file(), f"{name} is not a folder with a {marker}.")
             return cls(str(folder.resolve()), None)
-        with _hub_errors(name):
+        with _hub_errors(name, marker):
             if not huggingface_hub.try_to_load_from_cache(name, marker, revision=revision):
                 # One attempt. Without a network, the download itself would retry for half a minute.
                 huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, marker, revision=revision))
@@ -70,6 +73,15 @@ class Source:
             raise UserError(f"The tokenizer in {folder} cannot be read: {error}") from None
 
 
+def _require_model(name: str, folder: Path) -> None:
+    """A run and an image adapter also have a config.json."""
+    has_weights = any(folder.glob(WEIGHT_FILES[0]))
+    is_adapter = (folder / "adapter_config.json").exists() and not has_weights
+    require(not is_adapter, f"{name} is a PEFT adapter, not a model. {ADAPTER_ADVICE}")
+    is_run = (folder / "config.json").is_file() and {"format", "facts"} <= set(read_json(folder / "config.json"))
+    require(not is_run, f"{name} is a run, not a model. Give it as --run, or to train it further, as --init-from.")
+
+
 class _ShownIfSlow(tqdm):
     """Files that are already cached get no progress bar."""
 
@@ -78,12 +90,15 @@ class _ShownIfSlow(tqdm):
 
 
 @contextlib.contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str, marker: str = "such file") -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
         raise UserError(f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{name} is neither a folder nor a hub repository that you can read.") from None
+    except errors.RemoteEntryNotFoundError:
+        advice = f"It may be a PEFT adapter. {ADAPTER_ADVICE}"
+        raise UserError(f"{name} on the hub has no {marker}." + f" {advice}" * (marker == "config.json")) from None
     except (OSError, errors.EntryNotFoundError, httpx.HTTPError) as error:
         raise UserError(f"{name} is not a folder, and it could not be downloaded: {error}") from None

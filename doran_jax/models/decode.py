@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 
 from doran_jax.mesh import replicate, shard_rows
 from doran_jax.models.llama import Context, Llama
-from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one
+from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one, sample
 from doran_jax.ops.backend import activation_type
 from doran_jax.ops.cache import Cache
 from doran_jax.ops.mask import ancestors
@@ -58,7 +58,7 @@ def decode(
     depths = last_positions.repeat(beams, 1)[:, None] + 1 + jnp.arange(decoding.max_new_tokens)[:, None]
     positions = jnp.concatenate([positions, depths.reshape(rows, -1)], axis=1)
     slots = jnp.arange(positions.shape[1])
-    keys = jax.vmap(lambda seed: jax.random.fold_in(jax.random.key(seed[0]), seed[1]))(seeds.reshape(-1, 2))
+    keys = jax.vmap(_key)(*seeds.reshape(-1, 2).T)
 
     def run(tokens: Array, slot: Array, mask: Bool[Array, "rows tokens slots"], caches: list[Cache]) -> Any:
         token_positions = jax.lax.dynamic_slice_in_dim(positions, slot, tokens.shape[1], 1)
@@ -75,8 +75,10 @@ def decode(
         at_ends = jnp.take_along_axis(hidden, (ends % chunk)[..., None], 1)
         return jnp.where((ends // chunk == index)[..., None], at_ends, last), caches
 
-    cache = shard_rows(Cache.empty(rows * arch.kv_heads, length, arch.head_size, model.compute.dtype))
-    unread = jnp.zeros((*ends.shape, arch.width), activation_type(model.compute.dtype)), [cache] * arch.depth
+    unread = (
+        jnp.zeros((*ends.shape, arch.width), activation_type(model.compute.dtype)),
+        model.empty_caches(rows, length),
+    )
     hidden, caches = jax.lax.fori_loop(0, ends.max() // chunk + 1, read_chunk, unread)
 
     def extend(search: Search, hidden: Array, step: Array) -> Search:
@@ -102,3 +104,31 @@ def decode(
     caches = [cache.grown(len(slots)) for cache in caches]
     _, search, _, _ = jax.lax.while_loop(unfinished, next_token, (jnp.int32(0), search, sees_prompt, caches))
     return replicate(search.finished[:, 0])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def advance(
+    model: Llama,
+    decoding: Decoding,
+    slots: int,
+    params: Tree,
+    caches: list[Cache],
+    tokens: Int[Array, "rows tokens"],
+    counters: Int[Array, " 4"],
+) -> tuple[Int[Array, ""], list[Cache]]:
+    """Reads a part of one sequence, which every row repeats, and chooses a token as `decode` would after its end.
+
+    `counters` are the part's first slot, the sequence's length, the seed, and the step of the answer.
+    """
+    slot, length, _, step = counters.astype(jnp.int32)
+    rows, size = tokens.shape
+    positions = jnp.broadcast_to(slot + jnp.arange(size), tokens.shape)
+    key_positions = jnp.broadcast_to(jnp.arange(slots), (rows, slots))
+    context = Context(positions, key_positions, key_positions[:, None] <= positions[..., None], slot)
+    hidden, written = model.apply({"params": params}, tokens, context, caches, method=model.hidden)
+    logits = model.logits(params, hidden[:, jnp.minimum(length - slot, size) - 1])
+    return replicate(sample(logits[:1], step, _key(counters[2], 0)[None], decoding)[0]), shard_rows(written)
+
+
+def _key(seed: Array, prompt_number: Array | int) -> Array:
+    return jax.random.fold_in(jax.random.key(seed), prompt_number)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from doran_jax.mesh import shard_rows
 from doran_jax.models.dense import Dense
 from doran_jax.models.extras import with_parallel_adapter, with_prefix
 from doran_jax.models.rope import Rope, Rotation, rotate
@@ -152,6 +153,11 @@ class Llama(nn.Module):
             x, cache = run_layer(self, index, layer, x, rotation, context.within(window), cache, context.slot)
             written.append(cache)
         return RMSNorm(arch.norm_epsilon, name="norm")(x).reshape(*tokens.shape, -1), written
+
+    @nn.nowrap
+    def empty_caches(self, rows: int, slots: int) -> list[Cache]:
+        heads, size = rows * self.arch.kv_heads, self.arch.head_size
+        return shard_rows([Cache.empty(heads, slots, size, self.compute.dtype) for _ in range(self.arch.depth)])
 
     @nn.nowrap
     def unembedding(self, params: Tree) -> Table:

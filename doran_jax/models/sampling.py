@@ -53,13 +53,15 @@ class Search(NamedTuple):
         return cls(empty, scores.at[:, 0].set(0), jnp.zeros(scores.shape, jnp.int32), empty, scores, done)
 
 
+def sample(logits: Float[Array, "rows vocabulary"], step: Array, keys: Array, decoding: Decoding) -> Array:
+    if not decoding.temperature:
+        return argmax(logits)
+    step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
+    return jax.vmap(jax.random.categorical)(step_keys, _truncate(logits / decoding.temperature, decoding))
+
+
 def extend_one(search: Search, logits: Array, step: Array, stops: Array, keys: Array, decoding: Decoding) -> Search:
-    logits = logits[:, 0]
-    if decoding.temperature:
-        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, step)
-        token = jax.vmap(jax.random.categorical)(step_keys, _truncate(logits / decoding.temperature, decoding))
-    else:
-        token = argmax(logits)
+    token = sample(logits[:, 0], step, keys, decoding)
     tokens = search.live.at[:, 0, step].set(jnp.where(search.done, NOTHING, token).astype(jnp.int32))
     return search._replace(live=tokens, finished=tokens, done=search.done | jnp.isin(token, stops))
 

@@ -18,6 +18,7 @@ from doran_jax.ops.attention_trial import beats_portable
 from doran_jax.ops.capacity import GIB
 from doran_jax.runs import advice
 from doran_jax.runs.layout import Layout
+from doran_jax.runs.reference import with_reference
 from doran_jax.tasks.task import MicroRows, RowShape, Task, TrainingData, TrainingLoss
 from doran_jax.training import cluster
 from doran_jax.training.microbatch import MicroBatch, peak_bytes
@@ -45,15 +46,19 @@ def traced_micro_step(layout: Layout, micro: MicroBatch, rows: Tree) -> jax.stag
     changes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), layout.emitted)
     changes |= layout.placed(transform.split_whole(layout.state.adapter)[1])
     loss = TrainingLoss(task.loss, (task.model(micro.remat, micro.attention),))
+    base = layout.placed(layout.base)
     with jax.set_mesh(layout.devices):
-        return trace_micro_step(loss, layout.placed(layout.base), changes, MicroRows(rows, 0))
+        return trace_micro_step(loss, with_reference(base, base, layout, None), changes, MicroRows(rows, 0))
 
 
 def compiled_bytes(layout: Layout, program: jax.stages.Compiled) -> int:
     """A device's memory while a compiled micro-batch runs: the compiler's figure, and what is held beside it."""
     figures: Any = program.memory_analysis()
     results = figures.output_size_in_bytes - figures.alias_size_in_bytes
-    return figures.argument_size_in_bytes + figures.temp_size_in_bytes + results + layout.memory.beside_the_program
+    # A reference model is the same arrays, given once more.
+    given_twice = layout.task.has_reference and layout.task.config.adapter.method != "full"
+    arguments = figures.argument_size_in_bytes - given_twice * layout.memory.fixed["weights"]
+    return arguments + figures.temp_size_in_bytes + results + layout.memory.beside_the_program
 
 
 def _needed_bytes(layout: Layout, data: TrainingData, micro: MicroBatch) -> int:

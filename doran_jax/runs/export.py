@@ -14,9 +14,10 @@ from jaxtyping import Array
 
 from doran_jax.adapters import low_rank, transform
 from doran_jax.errors import require
-from doran_jax.files import new_folder
+from doran_jax.files import new_folder, write_text
 from doran_jax.hub import merged, peft
 from doran_jax.hub.pretrained import StoredWeights
+from doran_jax.runs.card import model_card
 from doran_jax.runs.loading import Run
 from doran_jax.structs import LowRankKernel, ParallelAdapter, PrefixKV
 from doran_jax.trees import parent
@@ -54,6 +55,7 @@ def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
             settings |= run.task.merged_settings() | {"dtype": dtype, "torch_dtype": dtype, "quantization_config": None}
         if settings:
             merged.write_config(folder, run.task.pretrained, settings)
+        write_text(folder / "README.md", model_card(run, kind))
 
 
 def _write_peft(folder: Path, run: Run, weights: StoredWeights, changes: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ class RunFolder:
         self.layers = self.path / "layers.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
+        self.reference = self.path / "reference"
         self.results = self.path / "results.json"
         self.predictions = self.path / "predictions.jsonl"
         self.earlier = self.path / "earlier"

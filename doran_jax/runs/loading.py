@@ -13,6 +13,7 @@ import jax
 
 from doran_jax.adapters import transform
 from doran_jax.config import AdapterConfig, Config
+from doran_jax.data.text.prompts import Prompt, as_record
 from doran_jax.errors import UserError, require
 from doran_jax.hub import peft
 from doran_jax.hub.source import Source
@@ -21,7 +22,9 @@ from doran_jax.ops import allocator
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
 from doran_jax.runs.layout import Layout
+from doran_jax.runs.reference import with_reference
 from doran_jax.tasks.answer_scores import Metric, with_metrics
+from doran_jax.tasks.chat import Chat
 from doran_jax.tasks.generation import Answer
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
@@ -45,6 +48,7 @@ class Run:
     chosen_on: frozenset[str] = frozenset()
     """If validation chose this step: a digest of each row that it looked at."""
     loaded_base: Tree = None
+    folder: RunFolder | None = None
 
     def __post_init__(self) -> None:
         self.task = self.layout.task
@@ -75,18 +79,39 @@ class Run:
         if metrics:
             task.config = task.config.with_given(eval=task.config.eval.decoding_every_answer())
         with self._running() as params:
-            evaluation = task.evaluate(params, held_out, resumable)
+            evaluation = task.evaluate(with_reference(params, self.base, self.layout, self.folder), held_out, resumable)
         return with_metrics(evaluation, metrics) if metrics else evaluation
 
-    def generate(self, prompts: Sequence[str], batch_size: int = 32, seed: int = 0, **decoding: Any) -> list[Answer]:
-        """`decoding` takes max_new_tokens, beams, temperature, top_k and top_p."""
+    def generate(
+        self, prompts: Sequence[Prompt], batch_size: int = 32, seed: int = 0, system: str | None = None, **decoding: Any
+    ) -> list[Answer]:
+        """Answers each prompt, which is a text or a list of messages.
+
+        `decoding` takes max_new_tokens, beams, temperature, top_k and top_p.
+        """
+        task, settings = self._language_task, Decoding(**decoding)
+        is_list = prompts and not isinstance(prompts, str) and not isinstance(prompts[0], Mapping)
+        require(is_list, "Give a list of one or more prompts, each a text or a list of messages.")
+        require(batch_size > 0, "--batch-size must be above 0.")
+        records = [as_record(prompt, system, f"Prompt {number}") for number, prompt in enumerate(prompts, start=1)]
+        with self._running() as params:
+            return task.generate(params, records, settings, batch_size, seed)
+
+    def chat(self, system: str | None = None, max_length: int = 2048, seed: int = 0, **decoding: Any) -> Chat:
+        """A conversation of at most `max_length` tokens. `decoding` is as for `generate`, without beams."""
+        task, settings = self._language_task, Decoding(**decoding)
+        with self._running() as params:
+            return Chat(task, params, system, settings, max_length, seed)
+
+    def without_adapter(self) -> "Run":
+        """The base model, with this run's template and weights."""
+        return Run(self.layout, {"kernels": {}}, AdapterConfig(method="lora"), loaded_base=self.base)
+
+    @property
+    def _language_task(self) -> LanguageTask:
         if not isinstance(self.task, LanguageTask):
             raise UserError("This is not a language model. Use `doran predict`.")
-        require(prompts and not isinstance(prompts, str), "Give a list of one or more prompts.")
-        require(batch_size > 0, "--batch-size must be above 0.")
-        settings = Decoding(**decoding)
-        with self._running() as params:
-            return self.task.generate(params, prompts, settings, batch_size, seed)
+        return self.task
 
     def predict(self, files: Sequence[str], top_k: int = 1) -> list[dict[str, Any]]:
         """For each image, or each row of a table: its `prediction` and that label's `probability`, or an `error`.
@@ -135,13 +160,14 @@ def open_run(path: str, adjust: Callable[[Config], Config], checkpoint: str = "l
     try:
         step = _step_named(checkpoint, folder)
         notes = checkpoints.read_notes(folder.checkpoints, step)
-        adapter = checkpoints.load_adapter(folder.checkpoints, step, layout.placed(layout.state.adapter))
+        adapter = checkpoints.load_adapter(folder.checkpoints / str(step), layout.placed(layout.state.adapter))
     except checkpoints.DamagedError as error:
         raise UserError(f"{error} Choose another --checkpoint, or repeat the training command to redo it.") from None
     if checkpoint == "last" and step < record["steps"] and not notes.get("stopped_early"):
         log.warning(f"{path} is unfinished: using step {step} of {record['steps']}.")
     was_chosen = checkpoint == "best" or notes.get("stopped_early") or notes.get("best_step") == step < record["steps"]
-    return Run(layout, adapter, task.config.adapter, step, validated_rows(notes) if was_chosen else frozenset())
+    chosen_on = validated_rows(notes) if was_chosen else frozenset()
+    return Run(layout, adapter, task.config.adapter, step, chosen_on, folder=folder)
 
 
 def validated_rows(notes: dict[str, Any]) -> frozenset[str]:

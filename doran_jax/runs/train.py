@@ -8,7 +8,7 @@ from typing import Any
 
 from doran_jax.config import Config
 from doran_jax.errors import require
-from doran_jax.runs import lock, messages, warm_start
+from doran_jax.runs import lock, messages, reference, warm_start
 from doran_jax.runs.batching import Batching
 from doran_jax.runs.evaluation import evaluate_into
 from doran_jax.runs.folder import RunFolder
@@ -61,6 +61,10 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
                 folder.write_record(record | batches.record)
 
         base = kept.load(layout) if kept else layout.load_base()
+        if task.has_reference and config.init_from:
+            reference.save_start(
+                folder, lambda: warm_start.warm_started(layout.initial_adapter(base), task), bool(stored)
+            )
         hyperparams = functools.partial(hyperparams_at, steps=steps, config=config.optim)
         hooks: list[Hook] = [
             lambda progress: check_lock(),
@@ -70,7 +74,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
         ]
         progress = fit(
             batches.loss,
-            base,
+            reference.with_reference(base, base, layout, folder),
             layout.initial_adapter(base),
             ADAMW,
             batches,
@@ -83,7 +87,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
         )
         notes, results = progress.notes, None
         chosen_on = validated_rows(notes) if notes.get("stopped_early") else frozenset()
-        run = Run(layout, progress.adapter, config.adapter, progress.step, chosen_on, base)
+        run = Run(layout, progress.adapter, config.adapter, progress.step, chosen_on, base, folder)
         del progress  # Evaluation can use the optimizer's memory.
         if held_out is not None:
             evaluation = evaluate_into(folder, run, held_out, "train")
@@ -137,7 +141,7 @@ def _is_finished(
         stopped_early = checkpoints.read_notes(folder.checkpoints, latest).get("stopped_early")
         if latest < steps and not stopped_early:
             return False
-        checkpoints.load_adapter(folder.checkpoints, latest, layout.placed(layout.state.adapter))
+        checkpoints.load_adapter(folder.checkpoints / str(latest), layout.placed(layout.state.adapter))
     except checkpoints.DamagedError:
         return False
     return True

@@ -67,17 +67,18 @@ class Runner:
                 self.folder.outcomes[name] = self._train(name)
 
     @functools.cached_property
-    def _templates(self) -> dict[tuple[Any, ...], str | None]:
-        """The default template that each source has had so far. A sweep keeps it, so that its runs can be compared."""
+    def _earlier(self) -> dict[tuple[Any, ...], dict[str, Any]]:
+        """A run's record for each source. A sweep keeps the defaults that it began with, so that its runs compare."""
         started = [name for name in self.configs if self.folder.run(name).record.exists()]
-        one_each = {_source(self.configs[name]): name for name in started if not self.configs[name].data.template}
-        return {
-            source: self.folder.run(name).read_record()["facts"].get("template") for source, name in one_each.items()
-        }
+        one_each = {_source(self.configs[name]): name for name in started}
+        return {source: self.folder.run(name).read_record() for source, name in one_each.items()}
 
     def _train(self, name: str) -> Outcome:
         config = self.configs[name]
-        data = config.data.with_given(spare_test=True).with_defaults(template=self._templates.get(_source(config)))
+        template = self._earlier.get(_source(config), {}).get("facts", {}).get("template")
+        if any(record["format"] == 1 and "template" in record["facts"] for record in self._earlier.values()):
+            config = _with_text_defaults_of_format_1(config)
+        data = config.data.with_given(spare_test=True).with_defaults(template=template)
         try:
             results = train(config.with_given(workdir=str(self.folder.run(name).path), data=data), self.kept)
         except DivergedError as error:
@@ -91,4 +92,12 @@ class Runner:
 
 
 def _source(config: Config) -> tuple[Any, ...]:
-    return config.model, config.data.train, config.data.columns
+    return config.model, config.data.train, config.data.columns, config.data.template
+
+
+def _with_text_defaults_of_format_1(config: Config) -> Config:
+    method = config.adapter.method
+    rank = None if method in ("vera", "prefix", "parallel") else 32
+    learning_rate = None if method in ("vera", "prefix", "full") else 3e-4
+    adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, targets=("q", "v"))
+    return config.with_given(adapter=adapter, optim=config.optim.with_defaults(learning_rate=learning_rate))

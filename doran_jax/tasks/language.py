@@ -87,7 +87,9 @@ class LanguageTask(Task):
 
     @functools.cached_property
     def dataset(self) -> TextDataset:
-        return TextDataset(self.config.data, self.config.seed, self.labels, bool(self.stored_metadata))
+        return TextDataset(
+            self.config.data, self.config.seed, self.labels, bool(self.stored_metadata), self.has_reference
+        )
 
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
@@ -99,6 +101,9 @@ class LanguageTask(Task):
     def training_data(self) -> PackedText:
         corpus = Corpus(self.encoder.encode(self.dataset.training_records(), self.dataset.notes))
         require(len(corpus), "\n".join([f"{self.config.data.train} has no row that can be used.", *self.data_notes()]))
+        return self._packed(corpus)
+
+    def _packed(self, corpus: Corpus) -> PackedText:
         return PackedText(corpus, self._tokenizer)
 
     def held_out_data(self) -> list[Question] | None:
@@ -138,8 +143,8 @@ class LanguageTask(Task):
         return [hashlib.sha256(question.encoded.examples[-1].tokens.data).hexdigest()[:12] for question in held_out]
 
     @staticmethod
-    def loss(model: Any, params: Tree, rows: Rows) -> Array:
-        return -(entry_log_probs(model, params, rows) * rows.weights).sum()
+    def loss(model: Any, params: Tree, rows: Rows) -> tuple[Array, dict[str, Array]]:
+        return -(entry_log_probs(model, params, rows) * rows.weights).sum(), {}
 
     def evaluate(self, params: Tree, held_out: list[Question], resumable: Resumable) -> Evaluation:
         config, references = self.config.eval, language_evaluation.references_of(held_out)
@@ -204,13 +209,12 @@ class LanguageTask(Task):
         return Generator(self.model(), params, tokenizer, self.stop_tokens, batch_size, capacity, resumable)
 
     def generate(
-        self, params: Tree, prompts: Sequence[str], decoding: Decoding, batch_size: int, seed: int
+        self, params: Tree, prompts: Sequence[Record], decoding: Decoding, batch_size: int, seed: int
     ) -> list[Answer]:
         """Answers prompts, each laid out in the run's template."""
         ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.config.get("max_position_embeddings")
-        for number, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True), start=1):
-            require(prompt.strip(), f"Prompt {number} is empty.")
-            require(not limit or len(tokens) <= limit, f"Prompt {number} has {len(tokens)} tokens, over {limit}.")
+        for prompt, tokens in zip(prompts, ids, strict=True):
+            require(not limit or len(tokens) <= limit, f"{prompt.where} has {len(tokens)} tokens, over {limit}.")
         return self.generator(params, batch_size).texts(ids, decoding, seed)
 
     def export_extras(self, folder: Path) -> dict[str, Any]:

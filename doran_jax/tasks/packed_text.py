@@ -85,14 +85,19 @@ class PackedText(TrainingData):
     """For one class of lengths: its examples are longer than the first, and at most the second."""
 
     def __len__(self) -> int:
-        return len(self.corpus)
+        return len(self.lengths)
+
+    @functools.cached_property
+    def lengths(self) -> np.ndarray:
+        """The slots that each example takes in a row of its own."""
+        return np.diff(self.corpus.offsets)
 
     def fingerprint(self) -> str:
         return self.corpus.fingerprint()
 
     def length_classes(self) -> list["PackedText"]:
         """Halves the longest length for as long as that spares much of the data a long row."""
-        sizes = np.diff(self.corpus.offsets)
+        sizes = self.lengths
         bounds = [int(sizes.max())]
         while bounds[0] > SHORTEST_SPLIT:
             shorter = sizes[sizes <= bounds[0] // 2]
@@ -106,7 +111,7 @@ class PackedText(TrainingData):
         return [dataclasses.replace(self, sizes=pair) for pair in itertools.pairwise([0, *bounds])]
 
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
-        low, high = self.sizes or (0, self.corpus.longest)
+        low, high = self.sizes or (0, int(self.lengths.max()))
         members = [[e for e in self._take(batch) if low < len(e.tokens) <= high] for batch in batches]
         roomier = [] if low else [length for length in range(64, 769, 64) if length > round_up(high)]
         return {
@@ -116,20 +121,20 @@ class PackedText(TrainingData):
 
     def batch(self, indices: np.ndarray, step: int, shapes: Sequence[RowShape], local_shards: np.ndarray) -> Batch:
         examples = self._take(indices)
-        counts = {"examples": len(examples), "tokens": sum(len(e.tokens) for e in examples), "computed_tokens": 0}
+        counts = {"examples": len(examples), "tokens": self._count_tokens(examples), "computed_tokens": 0}
         micro_batches = []
         for index, groups in _rows_by_shape(examples, shapes):
             shape = shapes[index]
             mine = is_local(len(groups), shape, local_shards)
-            rows = lay_out_rows(
+            rows = self._lay_out(
                 [group if local else [] for group, local in zip(groups, mine, strict=True)], shape.length
             )
             micro_batches += [MicroRows(part, index) for part in split_rows(rows, shape.rows)]
-            counts["computed_tokens"] += rows.tokens.size
+            counts["computed_tokens"] += len(groups) * shape.length
         return Batch(micro_batches, counts)
 
     def blank_rows(self, shape: RowShape) -> Rows:
-        return lay_out_rows([[]] * shape.rows, shape.length)
+        return self._lay_out([[]] * shape.rows, shape.length)
 
     def preview(self, batches: Sequence[np.ndarray], shapes: Sequence[RowShape]) -> dict[str, Any]:
         counts = [self.batch(indices, 1, shapes, np.zeros(1, bool)).counts for indices in batches]
@@ -144,13 +149,21 @@ class PackedText(TrainingData):
         }
 
     def first_example(self) -> str:
-        example = self.corpus[0]
+        return self._marked(self.corpus[0])
+
+    def _marked(self, example: Example) -> str:
         edges = np.flatnonzero(np.diff(example.supervised)) + 1
         spans = [self.tokenizer.decode(span) for span in np.split(example.tokens, edges)]
         return "".join(f"⟦{span}⟧" if index % 2 else span for index, span in enumerate(spans))
 
     def _take(self, indices: np.ndarray) -> list[Example]:
         return [self.corpus[index] for index in indices]
+
+    def _count_tokens(self, examples: list[Example]) -> int:
+        return sum(len(example.tokens) for example in examples)
+
+    def _lay_out(self, groups: list[list[Example]], length: int) -> Rows:
+        return lay_out_rows(groups, length)
 
 
 def _rows_by_shape(examples: list[Example], shapes: Sequence[RowShape]) -> Iterator[tuple[int, list[list[Example]]]]:

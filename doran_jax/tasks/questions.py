@@ -60,8 +60,11 @@ def prepare(
             question.choices[word] = Example(tokens, np.arange(len(tokens)) >= len(question.prompt))
     list(variants)  # Raises if a choice was a bad row.
     for question in questions:
-        kinds = [(bool(each.choices), each.record.shape == "label") for each in (question, questions[0])]
-        mixed = "multiple-choice, labelled and free-form rows are mixed. Evaluate them apart."
+        kinds = [
+            (bool(each.choices), each.record.shape == "label", not each.record.rejected)
+            for each in (question, questions[0])
+        ]
+        mixed = "multiple-choice, labelled, paired and free-form rows are mixed. Evaluate them apart."
         require(kinds[0] == kinds[1], f"{question.record.where}: {mixed}")
     return questions
 

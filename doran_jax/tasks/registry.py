@@ -4,12 +4,14 @@ import dataclasses
 import os
 from typing import Any
 
-from doran_jax.config import Config, resolve
+from doran_jax.config import Config, DataConfig, resolve
 from doran_jax.data.hub_datasets import HUB_PREFIX
 from doran_jax.data.images.sources import TFDS_PREFIXES
-from doran_jax.errors import UserError
+from doran_jax.data.text.dataset import holds_pairs
+from doran_jax.errors import UserError, require
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.tasks.language import LanguageTask
+from doran_jax.tasks.preference import PreferenceTask
 from doran_jax.tasks.task import Task
 from doran_jax.tasks.vision import VisionTask
 
@@ -24,8 +26,18 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     data = dataclasses.replace(config.data, train=_absolute(config.data.train), eval=_absolute(config.data.eval))
     config = dataclasses.replace(config, model=pretrained.source.name, revision=pretrained.source.commit, data=data)
     arch = pretrained.arch
-    config = resolve(config, arch.width, arch.heads, getattr(arch, "image_size", None))
-    return TASKS[pretrained.family.task](pretrained, config, metadata)
+    on_pairs = pretrained.family.task == "language" and _has_pairs(config.data, metadata)
+    require(not (on_pairs and data.train_on_prompt), "--data.train-on-prompt does not apply to preference pairs.")
+    config = resolve(config, arch.width, arch.heads, getattr(arch, "image_size", None), on_pairs)
+    return (PreferenceTask if on_pairs else TASKS[pretrained.family.task])(pretrained, config, metadata)
+
+
+def _has_pairs(data: DataConfig, metadata: dict[str, Any] | None) -> bool:
+    if metadata:
+        return metadata.get("pairs", False)
+    if data.train:
+        return holds_pairs(data, data.train, "train")
+    return data.eval not in (None, "auto") and holds_pairs(data, str(data.eval), "test")
 
 
 def _absolute(source: str | None) -> str | None:

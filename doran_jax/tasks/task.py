@@ -20,6 +20,9 @@ from doran_jax.models.settings import Compute
 from doran_jax.tasks.resumable import Resumable
 from doran_jax.trees import Tree, split_rows
 
+REFERENCE = "reference"
+"""Where a parameter tree holds another model's, for a loss that compares the two."""
+
 
 class RowShape(NamedTuple):
     """Of a micro-batch, over all devices."""
@@ -41,12 +44,13 @@ class MicroRows:
 class TrainingLoss:
     """A task's loss as `fit` takes it. Equal ones share their compiled programs."""
 
-    summed: Callable[[Any, Tree, Tree], Array]
+    summed: Callable[[Any, Tree, Tree], tuple[Array, dict[str, Array]]]
     models: tuple[Any, ...]
     """For each shape of rows, since long ones may need rematerialisation."""
 
     def __call__(self, params: Tree, micro: MicroRows, key: Array) -> tuple[Array, dict[str, Array]]:
-        return self.summed(self.models[micro.shape_index], params, micro.rows), {"weight": micro.rows.weights.sum()}
+        total, metrics = self.summed(self.models[micro.shape_index], params, micro.rows)
+        return total, metrics | {"weight": micro.rows.weights.sum()}
 
 
 def is_local(rows: int, shape: RowShape, local_shards: np.ndarray) -> np.ndarray:
@@ -101,6 +105,8 @@ class TrainingData(abc.ABC):
 class Task(abc.ABC):
     config: Config
     """With this task's defaults filled in."""
+    has_reference = False
+    """Whether the loss and the evaluation read `params[REFERENCE]`."""
 
     def __init__(self, pretrained: Pretrained, config: Config, metadata: dict[str, Any] | None) -> None:
         """`metadata` are what `self.metadata` gave when a stored run was trained."""
@@ -167,8 +173,8 @@ class Task(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def loss(model: Any, params: Tree, rows: Tree) -> Array:
-        """Summed over one micro-batch."""
+    def loss(model: Any, params: Tree, rows: Tree) -> tuple[Array, dict[str, Array]]:
+        """With any other metrics, each summed over one micro-batch."""
 
     @abc.abstractmethod
     def evaluate(self, params: Tree, held_out: Any, resumable: Resumable) -> Evaluation: ...

@@ -131,9 +131,9 @@ class VisionTask(Task):
         return [hashlib.sha256(held_out.images.read(index)).hexdigest()[:12] for index in held_out.chosen]
 
     @staticmethod
-    def loss(model: Any, params: Tree, rows: ImageRows) -> Array:
+    def loss(model: Any, params: Tree, rows: ImageRows) -> tuple[Array, dict[str, Array]]:
         log_probs = jnp.take_along_axis(class_log_probs(model, params, rows), rows.labels[:, None], axis=1)
-        return -(log_probs[:, 0] * rows.weights).sum()
+        return -(log_probs[:, 0] * rows.weights).sum(), {}
 
     def evaluate(self, params: Tree, held_out: ImageLoader, resumable: Resumable) -> Evaluation:
         labels, truth = self.metadata["labels"], held_out.labels

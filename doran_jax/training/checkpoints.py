@@ -49,10 +49,14 @@ def read_notes(folder: epath.Path, step: int) -> dict[str, Any]:
     return _metadata(folder / str(step)).get("notes", {})
 
 
-def load_adapter(folder: epath.Path, step: int, like: Tree) -> Tree:
+def load_adapter(path: epath.Path, like: Tree) -> Tree:
     """Onto the shardings of `like`, whatever mesh saved it."""
-    path = folder / str(step)
     return _load(path, {"adapter": like}, _metadata(path))["adapter"]
+
+
+def save_adapter(path: epath.Path, adapter: Tree) -> None:
+    trees = {"adapter": by_path(adapter)}
+    ocp.save_checkpointables(path, trees, overwrite=True, custom_metadata=_with_checksums(trees, {}))
 
 
 class Checkpoints:
@@ -91,12 +95,7 @@ class Checkpoints:
         self.kept_steps = {progress.step, *(step for pair in kept for step in pair)}
         trees = {"adapter": by_path(progress.adapter), "optimizer": _saved_leaves(progress.optimizer)}
         self.base_checksum = self.base_checksum or checksum(progress.base)
-        metadata = {
-            "notes": copy.deepcopy(progress.notes),
-            "base": self.base_checksum,
-            "shapes": {name: _shapes(tree) for name, tree in trees.items()},
-            "checksums": {name: checksum(tree) for name, tree in trees.items()},
-        }
+        metadata = _with_checksums(trees, {"notes": copy.deepcopy(progress.notes), "base": self.base_checksum})
         with self._reported():
             self.checkpointer = self.checkpointer or ocp.training.Checkpointer(
                 self.folder, preservation_policy=self, cleanup_tmp_directories=True
@@ -105,7 +104,7 @@ class Checkpoints:
                 progress.step,
                 {name: tree for name, tree in trees.items() if tree},
                 force=True,
-                custom_metadata=metadata | {"digest": digest(metadata)},
+                custom_metadata=metadata,
             )
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
@@ -172,6 +171,14 @@ class Checkpoints:
 def _saved_leaves(tree: Tree) -> dict[str, Any]:
     """Orbax refuses an empty array."""
     return {path: leaf for path, leaf in by_path(tree).items() if leaf.size}
+
+
+def _with_checksums(trees: dict[str, Tree], metadata: dict[str, Any]) -> dict[str, Any]:
+    metadata = metadata | {
+        "shapes": {name: _shapes(tree) for name, tree in trees.items()},
+        "checksums": {name: checksum(tree) for name, tree in trees.items()},
+    }
+    return metadata | {"digest": digest(metadata)}
 
 
 def _shapes(flat: dict[str, Any]) -> str:

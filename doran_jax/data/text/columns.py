@@ -12,6 +12,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "pair": Shape(("chosen", "rejected"), ("prompt", "messages", "input", "system", "history", "tools")),
     "messages": Shape(("messages",), ("system", "tools", "desirable")),
     "instruction": Shape(("instruction", "output"), ("input", "answer", "system", "history", "tools")),
     "prompt": Shape(("prompt", "completion"), ("input", "system", "history", "tools", "desirable")),
@@ -30,8 +31,8 @@ ALIASES = {
     "desirable": ("label",),
 }
 HINT = (
-    "Rows need instruction and output, prompt and completion, messages, text and label, or text; "
-    "--data.columns maps other names, as in prompt=Question completion=Answer."
+    "Rows need instruction and output, prompt and completion, messages, text and label, text, or chosen and "
+    "rejected; --data.columns maps other names, as in prompt=Question completion=Answer."
 )
 
 
@@ -50,6 +51,8 @@ class Columns:
     def shape(self, present: Collection[str]) -> str | None:
         """Columns that the user mapped outrank ones that merely have our names."""
         fitting = [name for name, shape in SHAPES.items() if all(self.find(part, present) for part in shape.needed)]
+        if "pair" in fitting and not any(self.mapping.get(part) for part in ("completion", "output", "label", "text")):
+            return "pair"
         return max(fitting, key=lambda name: len(self.mapping.keys() & SHAPES[name].needed), default=None)
 
     def parts(self, shape: str, present: Collection[str]) -> dict[str, str]:

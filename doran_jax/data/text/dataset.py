@@ -34,14 +34,22 @@ def label_words(labels: Sequence[str]) -> dict[str, str]:
     return dict(zip(labels, words if are_distinct else labels, strict=True))
 
 
-def survey(config: DataConfig, source: str, role: str, tokenizer: Any) -> dict[str, Any]:
-    """The template that a source's rows call for, and their labels if they have any."""
+def holds_pairs(config: DataConfig, source: str, role: str) -> bool:
+    first = next(_surveyed(config, source, role, RowNotes(config.skip_bad_rows)), None)
+    return bool(first and first.rejected)
+
+
+def _surveyed(config: DataConfig, source: str, role: str, notes: RowNotes) -> Iterator[Record]:
     if source == sources.COMMONSENSE:  # So that a plan downloads nothing.
-        records: Iterator[Record] = iter([Record(source, "instruction", "")])
-    else:
-        notes = RowNotes(config.skip_bad_rows)
-        reader = Reader(Columns(config.column_names), notes, config.encoding)
-        records = itertools.chain(*TextSource(source).tasks(role, reader).values())
+        return iter([Record(source, "instruction", "")])
+    reader = Reader(Columns(config.column_names), notes, config.encoding)
+    return itertools.chain(*TextSource(source).tasks(role, reader).values())
+
+
+def survey(config: DataConfig, source: str, role: str, tokenizer: Any) -> dict[str, Any]:
+    """The template that a source's rows call for, their labels if they have any, and whether they are pairs."""
+    notes = RowNotes(config.skip_bad_rows)
+    records = _surveyed(config, source, role, notes)
     top = list(itertools.islice(records, SURVEYED_ROWS))
     if not top:
         notes.require_no_bad_rows()
@@ -55,6 +63,8 @@ def survey(config: DataConfig, source: str, role: str, tokenizer: Any) -> dict[s
         "plain" if laid_out else "chat" if is_chat else DEFAULT_TEMPLATES.get(shape, "plain")
     )
     metadata: dict[str, Any] = {"template": template} | ({"laid_out": True} if laid_out and template == "plain" else {})
+    if top[0].rejected:
+        metadata["pairs"] = True
     if shape == "label":
         labels = sorted({record.answer for record in itertools.chain(top, records)})
         require(
@@ -69,11 +79,13 @@ def survey(config: DataConfig, source: str, role: str, tokenizer: Any) -> dict[s
 class TextDataset:
     """Sources are read again at each use, rather than held."""
 
-    def __init__(self, config: DataConfig, seed: int, labels: Sequence[str], is_stored: bool) -> None:
-        """A stored run with no `labels` is not a classifier, whatever columns its files have."""
+    def __init__(self, config: DataConfig, seed: int, labels: Sequence[str], is_stored: bool, has_pairs: bool) -> None:
+        """A stored run with no `labels` is not a classifier, whatever columns its files have. So too for pairs."""
         self.config, self.seed, self.words = config, seed, label_words(labels)
+        self.has_pairs = has_pairs
         self.notes = RowNotes(config.skip_bad_rows)
-        self.columns = Columns(({"label": ""} if is_stored and not labels else {}) | config.column_names)
+        unread = ["label"] * (not labels) + ["chosen"] * (not has_pairs) if is_stored else []
+        self.columns = Columns(dict.fromkeys(unread, "") | config.column_names)
         self.source = functools.cache(TextSource)
         self._is_training = False
         self._trained_keys: array.array[int] | None = None
@@ -82,6 +94,7 @@ class TextDataset:
         self._is_training = True
         self._trained_keys = keys = array.array("q")
         for record in self._training_records(self.notes):
+            require(bool(record.rejected) == self.has_pairs, f"{record.where}: pairs and other rows are mixed.")
             keys.append(record.prompt_key)
             yield record
 
@@ -110,6 +123,8 @@ class TextDataset:
         unread = self.source(self._train).unread_files() if self._is_training else []
         unread = [file for file in unread if file != self.config.eval]
         lines = [f"Not read, as they are named for no split: {', '.join(unread[:10])}."] if unread else []
+        if self.has_pairs and self._is_training:
+            lines += ["Tuning on preference pairs with DPO. To read other columns, give --data.columns chosen=."]
         if self.words and self._is_training:
             label, words = next(iter(self.words.items()))
             lines += [
@@ -159,6 +174,8 @@ class TextDataset:
     def _with_label_words(self, records: Iterable[Record], notes: RowNotes) -> Iterator[Record]:
         for record in records:
             if record.shape != "label":
+                is_misplaced = record.rejected and not self.has_pairs
+                require(not is_misplaced, f"{record.where} is a preference pair, and this run was not tuned on pairs.")
                 if record.answer and not choices(record):
                     notes.unused_columns[self.columns.mapping.get("answer", "answer")] = None
                 yield record

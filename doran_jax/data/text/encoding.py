@@ -1,5 +1,6 @@
 """From records to token ids, and which of them the loss covers."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -16,7 +17,7 @@ from doran_jax.data.text import shortening, windows
 from doran_jax.data.text.chat import QUESTION, REPLY, ChatTemplate, Conversation, contains
 from doran_jax.data.text.example import Example
 from doran_jax.data.text.records import Record
-from doran_jax.data.text.templates import render_prompt
+from doran_jax.data.text.templates import as_chat_template, render_prompt
 from doran_jax.data.text.tokens import Tokens
 from doran_jax.errors import UserError, require
 
@@ -88,31 +89,49 @@ class Encoder:
         notes = notes or RowNotes()
         records = iter(records)
         while chunk := list(itertools.islice(records, RECORDS_AT_ONCE)):
-            drafts = []
+            drafted = []
             for record in chunk:
                 try:
-                    drafts.append(self._draft(record, notes))
+                    drafted.append((record, [self._draft(side, notes) for side in record.sides]))
                 except BadRow as error:
                     notes.add_bad(record.where, str(error))
-            for draft, pieces in zip(drafts, self.tokens.piece_ids([d.pieces or [""] for d in drafts]), strict=True):
+            ids = iter(self.tokens.piece_ids([draft.pieces or [""] for _, drafts in drafted for draft in drafts]))
+            for record, drafts in drafted:
+                sides = [(draft, next(ids)) for draft in drafts]
                 try:
-                    yield self._encoded(draft, pieces, notes)
+                    encoded = [self._encoded(draft, pieces, notes) for draft, pieces in sides]
+                    yield _as_pair(record, encoded) if record.rejected else encoded[0]
                 except BadRow as error:
-                    notes.add_bad(draft.record.where, str(error))
+                    notes.add_bad(record.where, str(error))
         notes.require_no_bad_rows()
 
-    def prompt_ids(self, prompts: Sequence[str]) -> list[list[int]]:
-        """A run on rows that were laid out by hand takes a prompt either way."""
-        as_chat = dataclasses.replace(self, template="chat") if self.laid_out else self
-        encoders = [self if self.laid_out and self.chat.is_laid_out(prompt) else as_chat for prompt in prompts]
-        try:
-            return [encoder._prompt_ids(prompt) for encoder, prompt in zip(encoders, prompts, strict=True)]
-        except BadRow as error:
-            raise UserError(f"--prompt: {error}") from None
+    def prompt_ids(self, prompts: Sequence[str | Record]) -> list[list[int]]:
+        """Of each text, or of what comes before each record's response."""
+        ids = []
+        for prompt in prompts:
+            record = Record("--prompt", "prompt", "-", prompt) if isinstance(prompt, str) else prompt
+            encoder = self._for_prompt(record)
+            try:
+                text = encoder._prompt(encoder._escaped(record))
+                ids.append(encoder._known(encoder._opened(self.tokens.ids([text])[0])).tolist())
+            except BadRow as error:
+                raise UserError(f"{record.where}: {error}") from None
+        return ids
 
-    def _prompt_ids(self, prompt: str) -> list[int]:
-        text = self._prompt(self._escaped(Record("--prompt", "prompt", "-", prompt)))
-        return self._known(self._opened(self.tokens.ids([text])[0])).tolist()
+    def _for_prompt(self, record: Record) -> "Encoder":
+        """A run on rows that were laid out by hand takes a prompt either way."""
+        if self.laid_out:
+            return self if not record.history and self.chat.is_laid_out(record.request) else self._for_conversations
+        return self._for_conversations if record.history else self
+
+    @functools.cached_property
+    def _for_conversations(self) -> "Encoder":
+        """With the chat template that an export has."""
+        if self.uses_chat_template:
+            return self if self.template == "chat" else dataclasses.replace(self, template="chat")
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = as_chat_template(self.template, self.tokens)
+        return dataclasses.replace(self, template="chat", tokenizer=tokenizer)
 
     def _prompt(self, record: Record) -> str:
         return render_prompt(record, self.template, self.chat)
@@ -241,3 +260,12 @@ class Encoder:
 
         examples = list(windows.merged(fitted()))
         return self._finished(examples, overlong, draft.record)
+
+
+def _as_pair(record: Record, sides: list[Encoded]) -> Encoded:
+    """Both replies get the shorter prompt, so that if one of them needs it cut, they are still compared fairly."""
+    examples = [side.examples[-1] for side in sides]
+    prompt = min((example.tokens[: example.response_start] for example in examples), key=len)
+    joined = [np.concatenate([prompt, example.tokens[example.response_start :]]) for example in examples]
+    pair = [Example(tokens, np.arange(len(tokens)) >= len(prompt), len(prompt)) for tokens in joined]
+    return Encoded(pair, any(side.overlong for side in sides), record, [example.supervised for example in pair])

@@ -92,7 +92,7 @@ def deal_into_rows(examples: Sequence[Example], rows: int) -> list[list[int]]:
 def tree_size(examples: Sequence[Example]) -> int:
     ordered = [examples[index] for index in lexicographic_order(examples)]
     return sum(len(example.tokens) for example in ordered) - sum(
-        itertools.starmap(_common, itertools.pairwise(ordered))
+        itertools.starmap(common_prefix, itertools.pairwise(ordered))
     )
 
 
@@ -108,7 +108,7 @@ def _bundles(examples: Sequence[Example], length: int) -> tuple[list[list[int]],
     order = lexicographic_order(examples)
     bundles, sizes, shared = [[order[0]]], [len(examples[order[0]].tokens)], [0]
     for previous, index in itertools.pairwise(order):
-        common, size = _common(examples[previous], examples[index]), len(examples[index].tokens)
+        common, size = common_prefix(examples[previous], examples[index]), len(examples[index].tokens)
         if size - common <= BUNDLED_TOKENS and sizes[-1] + size - common <= length:
             bundles[-1].append(index)
             sizes[-1], shared[-1] = sizes[-1] + size - common, min(shared[-1], common)
@@ -128,7 +128,7 @@ def _next_member(costs: np.ndarray, shared: np.ndarray, room: int, length: int) 
     return int(np.lexsort((costs, shared - np.where(closing & (room < length), waste, 0)))[-1])
 
 
-def _common(first: Example, second: Example) -> int:
+def common_prefix(first: Example, second: Example) -> int:
     size = min(len(first.tokens), len(second.tokens))
     differing = np.flatnonzero(first.tokens[:size] != second.tokens[:size])
     return int(differing[0]) if differing.size else size
@@ -139,7 +139,7 @@ def _lay_out_row(examples: list[Example], row: Rows) -> tuple[list[np.ndarray], 
     parents, weights = np.zeros_like(row.sources), np.zeros_like(row.weights)
     path, used, supervised_slots, ends = np.zeros(0, int), 0, [], []
     for index, example in enumerate(examples):
-        shared = _common(examples[index - 1], example) if index else 0
+        shared = common_prefix(examples[index - 1], example) if index else 0
         new = np.arange(used, used + len(example.tokens) - shared)
         path, used = np.concatenate([path[:shared], new]), used + len(new)
         row.tokens[path], row.positions[path], row.subtree_end[path] = example.tokens, np.arange(len(path)), used

@@ -34,6 +34,8 @@ class Record:
     reply_fields: Message | None = None
     """What the response's message has beside its content: tool calls, or reasoning."""
     tools: tuple[dict[str, Any], ...] = ()
+    rejected: Message | None = None
+    """Of a preference pair: the reply that the response is preferred to."""
 
     @property
     def request(self) -> str:
@@ -50,6 +52,15 @@ class Record:
         if self.shape == "text":
             return hash(self.response.strip())
         return hash(tuple(message["content"].strip() for message in self.messages[:-1]))
+
+    @property
+    def sides(self) -> list["Record"]:
+        """A pair as two records, the chosen one first, and any other record as itself."""
+        if self.rejected is None:
+            return [self]
+        chosen = dataclasses.replace(self, rejected=None)
+        other = chosen.with_messages([*self.messages[:-1], self.rejected], self.untaught)
+        return [chosen, dataclasses.replace(other, history=self.history)]
 
     def with_messages(self, conversation: Sequence[Message], untaught: frozenset[int] = frozenset()) -> "Record":
         *history, reply = conversation
@@ -174,6 +185,8 @@ class _Table:
 
 def parse(row: Row, shape: str, notes: RowNotes | None = None) -> Record:
     """From cells that have our names."""
+    if shape == "pair":
+        return _parse_pair(row, notes)
     cells = row.cells
 
     def text(column: str, needed: bool = True) -> str:
@@ -214,6 +227,37 @@ def parse(row: Row, shape: str, notes: RowNotes | None = None) -> Record:
     record = dataclasses.replace(record, tools=tuple(messages.read_tools(cells.get("tools"))))
     is_one_exchange = record.prompt and len(conversation) == 2 and not record.tools
     return record if is_one_exchange else _with_conversation(record, conversation, notes or RowNotes())
+
+
+def _parse_pair(row: Row, notes: RowNotes | None) -> Record:
+    """Each side is a reply, or a whole conversation that ends with one."""
+    chosen, rejected = (_parse_side(row, side, notes) for side in ("chosen", "rejected"))
+    require_of_row(chosen.messages[:-1] == rejected.messages[:-1], "chosen and rejected differ before the last reply.")
+    require_of_row(chosen.messages != rejected.messages, "chosen and rejected are the same.")
+    context = frozenset(index for index, message in enumerate(chosen.history) if message["role"] == "assistant")
+    return dataclasses.replace(chosen, untaught=context, rejected=rejected.messages[-1])
+
+
+def _parse_side(row: Row, side: str, notes: RowNotes | None) -> Record:
+    prompt, reply = row.cells.get("prompt", row.cells.get("messages")), row.cells.get(side)
+    reply = [reply] if isinstance(reply, dict) else reply
+    require_of_row(reply and not is_blank(reply), f"{side} is missing or empty.")
+    if messages.holds_messages(reply):
+        *context, last = (turn.message for turn in messages.read_turns(reply, side))
+        require_of_row(last["role"] == "assistant", f"{side} must end with the assistant's reply.")
+        if not (is_blank(prompt) or messages.holds_messages(prompt)):
+            prompt = [{"role": "user", "content": as_text(prompt, "prompt")}]
+        if any(message["role"] == "user" for message in context):
+            asked = [] if is_blank(prompt) else [turn.message for turn in messages.read_turns(prompt, "prompt")]
+            said = [message["content"].strip() for message in context]
+            is_repeated = all(each["content"].strip() in said for each in asked if each["role"] != "assistant")
+            require_of_row(is_repeated, f"{side} is a conversation of its own, which does not have the prompt.")
+            prompt = context
+        else:
+            require_of_row(not context, f"{side} must be one reply, or a whole conversation.")
+        reply = [last]
+    require_of_row(not is_blank(prompt), "prompt is missing or empty. --data.columns prompt=YOURS names its column.")
+    return parse(Row(row.where, row.cells | {"prompt": prompt, "completion": reply}), "prompt", notes)
 
 
 def _scalar(value: Any) -> str:
