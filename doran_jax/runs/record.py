@@ -22,8 +22,10 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
         earlier = Config.from_dict(stored["config"])
         if earlier.model == config.model:
             config = config.with_defaults(revision=earlier.revision)  # The hub's branch may have moved.
+        if stored["format"] == 1 and "template" in stored["facts"]:
+            config = with_text_defaults_of_format_1(config)
         given, used = config.flat(), earlier.flat()
-        defaulted = [*stored.get("defaulted", []), "adapter.targets"]  # Format 1 never lists the targets.
+        defaulted = [*stored.get("defaulted", []), "adapter.targets"]  # Listed only since the default became all.
         config = config.with_settings({name: used[name] for name in defaulted if given[name] is None})
         metadata = stored["facts"]
     task = make_task(config, metadata)
@@ -62,3 +64,12 @@ def require_same_run(folder: RunFolder, stored: dict[str, Any], record: dict[str
     if record["steps"] > stored["steps"]:
         advice += f", and to train this run further, add --init-from {folder.path}"
     require(not changed, f"{folder.path} holds a different run:\n{changed}\n{advice}.")
+
+
+def with_text_defaults_of_format_1(config: Config) -> Config:
+    """Its runs and sweeps do not record which settings were defaults."""
+    method = config.adapter.method
+    rank = None if method in ("vera", "prefix", "parallel") else 32
+    learning_rate = None if method in ("vera", "prefix", "full") else 3e-4
+    adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, targets=("q", "v"))
+    return config.with_given(adapter=adapter, optim=config.optim.with_defaults(learning_rate=learning_rate))

@@ -9,6 +9,7 @@ from typing import Any
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, UserError, require
 from doran_jax.runs.layout import KeptBase
+from doran_jax.runs.record import with_text_defaults_of_format_1
 from doran_jax.runs.train import train
 from doran_jax.studies.folder import Outcome, SweepFolder
 from doran_jax.studies.grid import Cell, Sweep
@@ -77,7 +78,7 @@ class Runner:
         config = self.configs[name]
         template = self._earlier.get(_source(config), {}).get("facts", {}).get("template")
         if any(record["format"] == 1 and "template" in record["facts"] for record in self._earlier.values()):
-            config = _with_text_defaults_of_format_1(config)
+            config = with_text_defaults_of_format_1(config)
         data = config.data.with_given(spare_test=True).with_defaults(template=template)
         try:
             results = train(config.with_given(workdir=str(self.folder.run(name).path), data=data), self.kept)
@@ -93,11 +94,3 @@ class Runner:
 
 def _source(config: Config) -> tuple[Any, ...]:
     return config.model, config.data.train, config.data.columns, config.data.template
-
-
-def _with_text_defaults_of_format_1(config: Config) -> Config:
-    method = config.adapter.method
-    rank = None if method in ("vera", "prefix", "parallel") else 32
-    learning_rate = None if method in ("vera", "prefix", "full") else 3e-4
-    adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, targets=("q", "v"))
-    return config.with_given(adapter=adapter, optim=config.optim.with_defaults(learning_rate=learning_rate))
