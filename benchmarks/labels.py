@@ -16,7 +16,7 @@ import tyro
 
 from doran_jax.config import Config, DataConfig, DType, EvalConfig
 from doran_jax.runs.loading import open_model
-from doran_jax.tasks.label_scoring import LabelTree, label_log_probs
+from doran_jax.tasks.label_scoring import label_log_probs
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ def main(options):
     prompts, labels = [question.prompt for question in run.held_out_data()], run.task.label_tokens
     with run._running() as params:
         for _ in range(2):
-            ours, our_seconds = timed(lambda: label_log_probs(run.model, params, prompts, LabelTree(labels)))
+            ours, our_seconds = timed(lambda: label_log_probs(run.model, params, prompts, labels))
 
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     peer_log_probs(model, prompts[0], labels)

@@ -1,11 +1,13 @@
 """PEFT's adapters as the reference for ours."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import peft
 import tiny
 import torch
+import transformers
 
 import doran_jax
 from doran_jax import Config
@@ -14,6 +16,7 @@ from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.runs.loading import open_model
 
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 PEFT_LEAVES = {"a": "lora_A.default.weight", "b": "lora_B.default.weight", "m": "lora_magnitude_vector.default.weight"}
 
 
@@ -34,22 +37,36 @@ def imported(folder, adapter, **settings):
 
 
 def assert_leaves_match(run, tree, theirs, value_of, atol):
+    """The parts of a fused matrix have their own rows of `b` and `m`, and copies of `a`, whose gradients add up."""
+    pretrained = run.task.pretrained
+    names = {module: pretrained.family.module_name(f"{module}/kernel") for module in tree["kernels"]}
     for module, leaves in tree["kernels"].items():
-        name = run.task.pretrained.family.module_name(f"{module}/kernel").removesuffix("weight")
+        parts = [tree["kernels"][other] for other in names if names[other] == names[module]]
         for leaf in leaves.keys() & PEFT_LEAVES:
-            expected = value_of(theirs.get_parameter(f"base_model.model.{name}{PEFT_LEAVES[leaf]}"))
-            np.testing.assert_allclose(leaves[leaf].T, expected.detach(), atol=atol, err_msg=f"{module}/{leaf}")
+            parameter = theirs.get_parameter(
+                f"base_model.model.{names[module].removesuffix('weight')}{PEFT_LEAVES[leaf]}"
+            )
+            actual, expected = leaves[leaf], value_of(parameter).detach().numpy()
+            if len(parts) > 1 and leaf == "a":
+                actual = sum(part["a"] for part in parts)
+            elif len(parts) > 1:
+                expected = expected[pretrained.rows[f"{module}/kernel"]]
+            np.testing.assert_allclose(actual.T, expected, atol=atol, err_msg=f"{module}/{leaf}")
 
 
-def assert_loss_and_gradient_match(run, theirs, atol=1e-5):
+def assert_loss_and_gradient_match(run, theirs, atol=1e-5, lengths=(16, 11, 16, 5)):
     """Ours on packed rows that share a prefix, and theirs on one sequence to a row."""
-    tokens = tiny.tokens(4, 16)
-    tokens[1, :7] = tokens[0, :7]
-    rows = pack([Example(row, np.arange(16) > 0) for row in tokens], 32).rows
+    sequences = [row[:length] for row, length in zip(tiny.tokens(4, 80), lengths, strict=True)]
+    sequences[1][:7] = sequences[0][:7]
+    length = 2 * max(lengths)
+    examples = [Example(tokens, np.arange(len(tokens)) > 0) for tokens in sequences]
+    rows = pack(examples, length, share=run.model.arch.shares_prefixes(length)).rows
     loss, gradient = tiny.loss_and_gradient(run.model, run.base, run.adapter, run.adapter_config, [rows])
-    expected = theirs.train()(torch.tensor(tokens), labels=torch.tensor(tokens), use_cache=False).loss
+    alone = [torch.tensor(tokens)[None] for tokens in sequences]
+    losses = [theirs.train()(input_ids=tokens, labels=tokens).loss * (tokens.shape[1] - 1) for tokens in alone]
+    expected = sum(losses) / (sum(lengths) - len(lengths))
     expected.backward()
-    assert abs(loss - expected.item()) < 10 * atol
+    assert abs(loss - expected.item()) < 1e-4
     assert_leaves_match(run, gradient, theirs, lambda parameter: parameter.grad, atol)
 
 
@@ -61,5 +78,12 @@ def logits_of(run_folder, inputs):
 def run_card(export, base):
     """Runs the code in an export's README.md, with its two blanks filled in, and returns the model."""
     code = re.search(r"```python\n(.*?)```", (export / "README.md").read_text(), re.DOTALL)[1]
-    exec(code.replace("OWNER/NAME", str(export)).replace("BASE_MODEL", str(base)), names := {})
+    # In eval mode on such a CPU, bitsandbytes would repack its weights for a kernel of lower precision.
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=False):
+        exec(code.replace("OWNER/NAME", str(export)).replace("BASE_MODEL", str(base)), names := {})
     return names["model"]
+
+
+def in_bitsandbytes(folder, settings=None, dtype="float32", kind=transformers.AutoModelForCausalLM):
+    quantization = {"quantization_config": transformers.BitsAndBytesConfig(**settings)} if settings else {}
+    return kind.from_pretrained(folder, dtype=dtype, device_map="cpu", **quantization).train()

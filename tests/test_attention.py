@@ -11,7 +11,7 @@ import tiny
 
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import pack
-from doran_jax.models.llama import Context
+from doran_jax.models.context import Context
 from doran_jax.ops import attention, backend, cross_entropy, fused_attention
 from doran_jax.ops.mask import TreeMask, with_prefix_keys
 
@@ -55,7 +55,7 @@ def test_kernels_honour_the_packing_mask(kernel, record, block_scores, window, p
     draw, length = np.random.default_rng(0), 331
     examples = [Example(draw.integers(0, 2, size), np.arange(size) > 0) for size in (200, 90, 120, 60, 70)]
     rows = pack(examples, length).rows
-    mask = with_prefix_keys(Context.of_trees(rows.positions, rows.subtree_end).within(window), prefix)
+    mask = with_prefix_keys(Context.of_trees(rows.positions, rows.subtree_end).within(window).mask, prefix)
     dense = np.pad(ancestors_by_walking(rows, window), ((0, 0), (0, 0), (prefix, 0)), constant_values=True)
     q, upstream = draw.standard_normal((2, 2, length, 4, 16), np.float32)
     k, v = draw.standard_normal((2, 2, 2, prefix + length, 16), np.float32)

@@ -10,8 +10,8 @@ import pytest
 import tiny
 
 import doran_jax
+from doran_jax.models.context import Context
 from doran_jax.models.dense import Dense
-from doran_jax.models.llama import Context
 from doran_jax.models.sampling import Decoding
 from doran_jax.ops import backend
 from doran_jax.structs import LowRankKernel

@@ -1,4 +1,4 @@
-"""Logits and generated tokens against transformers."""
+"""LLaMA's loading, sampling and trained token rows. `test_families.py` has its logits."""
 
 import dataclasses
 import json
@@ -10,40 +10,15 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from tiny import PROMPTS, STOPS
 
 from doran_jax import UserError, load_model
+from doran_jax.models.context import Context
 from doran_jax.models.decode import decode
-from doran_jax.models.llama import Context
 from doran_jax.models.sampling import Decoding
 from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.structs import TrainedRows
 from doran_jax.tasks.generation import Generator
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-RELATIVES = {
-    "llama": {},
-    "mistral": {"kind": "mistral", "sliding_window": 7},
-    "qwen2": {"kind": "qwen2", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
-    "qwen3": {"kind": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
-}
-VARIANTS = RELATIVES | {
-    "multi-head": {"num_key_value_heads": 4},
-    "one-key-head": {"num_key_value_heads": 1},
-    "tied": {"tie_word_embeddings": True},
-    "head-size": {"head_dim": 12},
-    "biases": {"attention_bias": True, "mlp_bias": True},
-    "linear-rope": {"rope_scaling": {"type": "linear", "factor": 4.0}},
-    "llama3-rope": {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 128}, "rope_theta": 500.0},
-    "sharded-float16": {"shard_size": "20KB", "dtype": "float16"},
-    "bfloat16": {"dtype": "bfloat16"},
-}
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_transformers(variant, tmp_path):
-    folder, tokens = tiny.language_model(tmp_path, **VARIANTS[variant]), tiny.tokens(length=40)
-    expected = tiny.torch_logits(tiny.reference(folder), tokens)
-    np.testing.assert_allclose(tiny.logits(*load_model(str(folder)), tokens), expected, atol=1e-4)
 
 
 def edited(folder, tmp_path, **settings):
@@ -68,7 +43,7 @@ def test_a_transformers_4_config_and_long_rows(llama, tmp_path):
         ({"model_type": "gemma"}, "model_type 'gemma'"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "rope_type to 'yarn'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type to 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"quant_method": "gptq"}}, r"quantized \(gptq\)"),
         ({"intermediate_size": 50}, "config.json implies"),
@@ -90,22 +65,11 @@ def test_damaged_or_pickled_weights_are_refused(llama, tmp_path):
         load_model(str(weights.parent))
 
 
-PROMPTS = [tiny.tokens(1, length, seed=length)[0].tolist() for length in (3, 70, 11, 1, 20, 33, 5, 64, 9)]
-STOPS = list(range(1, 272, 5))  # Many, so that sequences end at different steps.
-
-
 @pytest.mark.parametrize("beams", [1, 4])
-@pytest.mark.parametrize("relative", RELATIVES)
-def test_generation_matches_transformers_token_for_token(relative, beams, tmp_path):
-    folder = tiny.language_model(tmp_path, **RELATIVES[relative])
-    reference, settings = tiny.reference(folder), {"max_new_tokens": 14, "eos_token_id": STOPS, "pad_token_id": 0}
-    expected = [
-        reference.generate(torch.tensor([prompt]), num_beams=beams, **settings)[0, len(prompt) :].tolist()
-        for prompt in PROMPTS
-    ]
-    assert len({len(tokens) for tokens in expected}) > 1
-    for batch_size in (1, 5, 9) if relative == "llama" else (9,):
-        generator = Generator(*load_model(str(folder)), None, STOPS, batch_size)
+def test_generation_matches_transformers_at_any_batch_size(llama, beams):
+    expected = tiny.torch_continuations(tiny.reference(llama), PROMPTS, beams)
+    for batch_size in (1, 5, 9):
+        generator = Generator(*load_model(str(llama)), None, STOPS, batch_size)
         assert generator.tokens(PROMPTS, Decoding(max_new_tokens=14, beams=beams)) == expected
 
 

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from oracle import NF4, in_bitsandbytes
 from peft.utils.integrations import dequantize_module_weight
 
 import doran_jax
@@ -20,17 +21,11 @@ from doran_jax.models.settings import Compute
 from doran_jax.ops import backend
 from doran_jax.trees import by_path, is_quantized
 
-NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 FILES = {
     "nf4": (NF4, "float32"),
     "double": (NF4 | {"bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": "bfloat16"}, "bfloat16"),
     "fp4-partly": ({"load_in_4bit": True, "llm_int8_skip_modules": ["model.layers.1.mlp"]}, "float16"),
 }
-
-
-def in_bitsandbytes(folder, settings=None, dtype="float32", kind=transformers.AutoModelForCausalLM):
-    quantization = {"quantization_config": transformers.BitsAndBytesConfig(**settings)} if settings else {}
-    return kind.from_pretrained(folder, dtype=dtype, device_map="cpu", **quantization).train()
 
 
 def assert_same_weights(folder, params, theirs):
@@ -97,9 +92,7 @@ def test_step_zero_is_the_quantized_model(llama, method):
     np.testing.assert_allclose(tiny.logits(model, params, tiny.tokens()), expected, atol=1e-4)
 
 
-def test_both_exports_reproduce_the_run(nf4_run, llama, tmp_path, monkeypatch):
-    # In eval mode on such a CPU, it repacks its weights for a kernel of lower precision.
-    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+def test_both_exports_reproduce_the_run(nf4_run, llama, tmp_path):
     tokens = tiny.tokens()
     expected = oracle.logits_of(nf4_run, tokens)
     assert np.abs(expected - tiny.torch_logits(in_bitsandbytes(llama, NF4), tokens)).max() > 0.1

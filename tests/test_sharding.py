@@ -60,24 +60,15 @@ def test_every_mesh_follows_one_device_and_resumes_on_one(flags, sums, tmp_path)
     tiny.assert_trees_close(tiny.adapter_of(runs[2]), tiny.adapter_of(tmp_path / "one"), atol=1e-3)
 
 
-TRAIN_EACH = """
-import json, sys
-from doran_jax.cli import main
-for flags in json.loads(sys.argv[1]):
-    main(["train", *flags])
-"""
-
-
-def test_bfloat16_nf4_and_vit_follow_one_device(flags, vision_flags, tmp_path):
+def test_bfloat16_and_vit_follow_one_device(flags, vision_flags, tmp_path):
     """In bfloat16, with dropout for text. The micro-batches are made equal, and with them the masks."""
     short = ["--dtype=bfloat16", "--steps=4", "--optim.learning-rate=0.005", "--data.eval=None"]
     commands = {"text": [*flags, *short, "--adapter.dropout=0.3"], "images": [*vision_flags, *short]}
-    commands["nf4"] = [*flags, *short, "--quantize=nf4"]
     on_mesh = [
         [*map(str, command), *mesh_flags((1, 2, 2)), "--compute.rows=2", f"--workdir={tmp_path / name}"]
         for name, command in commands.items()
     ]
-    process = tiny.spawn(json.dumps(on_mesh), devices=4, code=TRAIN_EACH)
+    process = tiny.spawn(json.dumps(on_mesh), devices=4, code=tiny.TRAIN_EACH)
     for name, command in commands.items():
         tiny.doran("train", *command, "--compute.rows=4", "--workdir", tmp_path / f"{name} alone")
     tiny.finish(process)

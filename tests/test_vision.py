@@ -13,7 +13,7 @@ from PIL import Image
 
 import doran_jax
 from doran_jax.data.images.pixels import Preprocessing
-from doran_jax.hub.vit import architecture
+from doran_jax.hub.families.vit import architecture
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,8 @@ def randomise(model, seed):
 
     torch.manual_seed(seed)
     for name, parameter in model.named_parameters():
-        parameter.data = torch.randn_like(parameter) * 0.2 + ("norm" in name and name.endswith("weight"))
+        is_scale = "norm" in name and name.endswith("weight") and bool(parameter.any())  # Gemma's adds its own 1.
+        parameter.data = torch.randn_like(parameter) * 0.2 + is_scale
     return model
 
 
@@ -68,8 +69,13 @@ def language_model(folder, kind="llama", seed=0, shard_size="1GB", dtype="float3
     import torch
     import transformers
 
-    config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
+    if "vision_config" in settings:
+        text = SHAPE | settings.pop("text_config")
+        config = transformers.AutoConfig.for_model(kind, text_config=text, **settings)
+        model = randomise(transformers.AutoModelForImageTextToText.from_config(config), seed)
+    else:
+        config = transformers.AutoConfig.for_model(kind, **SHAPE | settings)
+        model = randomise(transformers.AutoModelForCausalLM.from_config(config), seed)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer().save_pretrained(folder)
     return Path(folder)
@@ -122,6 +128,19 @@ def logits(model, params, inputs):
 
 def tokens(rows=2, length=24, seed=0):
     return np.random.default_rng(seed).integers(4, 260, (rows, length))
+
+
+PROMPTS = [tokens(1, length, seed=length)[0].tolist() for length in (3, 70, 11, 1, 20, 33, 5, 64, 9)]
+STOPS = list(range(1, 272, 5))  # Many, so that sequences end at different steps.
+
+
+def torch_continuations(model, prompts, beams):
+    import torch
+
+    settings = {"max_new_tokens": 14, "eos_token_id": STOPS, "pad_token_id": 0, "num_beams": beams, "do_sample": False}
+    found = [model.generate(torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist() for prompt in prompts]
+    assert len({len(tokens) for tokens in found}) > 1
+    return found
 
 
 def perturbed(adapter, seed=0, scale=0.1):
@@ -180,6 +199,14 @@ def refusal(*arguments):
 WITHOUT_TORCH = """
 import importlib.util
 importlib.util.find_spec = lambda name, *a, find=importlib.util.find_spec: None if name == "torch" else find(name, *a)
+"""
+
+
+TRAIN_EACH = """
+import json, sys
+from doran_jax.cli import main
+for flags in json.loads(sys.argv[1]):
+    main(["train", *flags])
 """
 
 

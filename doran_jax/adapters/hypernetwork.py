@@ -3,6 +3,8 @@
 The embeddings and first layers form a trunk that sibling kernels share. Each kernel has its own second layers.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -32,18 +34,17 @@ def init_trunk(key: Array, config: AdapterConfig, dtype: jnp.dtype) -> dict[str,
 
 
 def second_layer_shape(weights: Weights, module: str, config: AdapterConfig) -> tuple[int, int]:
-    """The shape of `W2B`. The widest sibling, the query in attention, sets the size of a head."""
+    """The shape of `W2B`. The widest sibling, the query in attention, sets the size of a head.
+
+    A kernel that cannot be cut into such heads gets as many equal blocks as divide the number of heads.
+    """
     heads, hidden = _sizes(config)
     siblings = [other for other in matching(weights, config.shared) if parent(other) == parent(module)]
     widest = max(matrix_shape(weights, other, config)[1] for other in siblings)
     outputs = matrix_shape(weights, module, config)[1]
     require(widest % heads == 0, f"--adapter.heads {heads} does not divide the {widest} outputs at {module}.")
-    require(
-        outputs % (widest // heads) == 0 and widest % outputs == 0,
-        f"{module} has {outputs} outputs, which cannot share {heads} heads of size {widest // heads}. "
-        "Change --adapter.heads, or leave it out of --adapter.shared.",
-    )
-    return hidden, config.r * (widest // heads)
+    has_such_heads = outputs % (widest // heads) == 0 and widest % outputs == 0
+    return hidden, config.r * (widest // heads if has_such_heads else outputs // math.gcd(outputs, heads))
 
 
 def emit_a(trunk: dict[str, Array], w2a: Float[Array, "inputs rank"]) -> Float[Array, "inputs rank"]:

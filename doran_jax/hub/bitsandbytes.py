@@ -45,6 +45,7 @@ class QuantizedTensors(Tensors):
         super().__init__(files)
         states = [name for name in self.shapes if STATE in name]
         self.states = {name.partition(STATE)[0]: json.loads(self.read_raw(name).tobytes()) for name in states}
+        self.shapes = {name: shape for name, shape in self.shapes.items() if not re.search(r"\.weight\.", name)}
         self.shapes |= {name: tuple(state["shape"]) for name, state in self.states.items()}
         self.kernel = functools.lru_cache(1)(self._kernel)  # Rows are often read a few at a time.
 

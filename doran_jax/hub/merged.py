@@ -1,6 +1,6 @@
 """Writing a model that transformers loads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,10 @@ def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tup
         shards.append(list(pending))
         pending.clear()
 
-    for path, array in parameters:
+    for name, array in _stored(pretrained, parameters):
         if pending and sum(tensor.nbytes for tensor in pending.values()) + array.nbytes > SHARD_BYTES:
             flush()
-        pending[pretrained.family.stored_name(path)] = np.ascontiguousarray(array.T if is_flipped(path) else array)
+        pending[name] = np.ascontiguousarray(array)
         total += array.nbytes
     flush()
 
@@ -44,6 +44,25 @@ def write_weights(folder: Path, pretrained: Pretrained, parameters: Iterable[tup
         )
     for index, name in enumerate(names):
         (folder / f"{index}.partial").rename(folder / name)
+
+
+def _stored(pretrained: Pretrained, parameters: Iterable[tuple[str, Array]]) -> Iterator[tuple[str, np.ndarray]]:
+    """By their names in a checkpoint, with a fused tensor's parts joined."""
+    family = pretrained.family
+    waiting: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+    for path, value in parameters:
+        name = pretrained.names[path] if family.is_multimodal else family.stored_name(path)
+        array = np.asarray(value).T if is_flipped(path) else np.asarray(value)
+        if path not in pretrained.rows:
+            yield name, array
+            continue
+        waiting.setdefault(name, []).append((pretrained.rows[path], array))
+        if sum(len(rows) for rows, _ in waiting[name]) == pretrained.fused_size(path):
+            order, joined = map(np.concatenate, zip(*waiting.pop(name), strict=True))
+            yield name, joined[np.argsort(order)]
+    if family.is_multimodal:
+        others = pretrained.tensors.shapes.keys() - set(pretrained.names.values())
+        yield from ((name, pretrained.tensors.read(name)) for name in sorted(others))
 
 
 def write_config(folder: Path, pretrained: Pretrained, settings: dict[str, Any]) -> None:

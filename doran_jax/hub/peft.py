@@ -1,5 +1,6 @@
 """LoRA and DoRA adapters in PEFT's format."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import require
 from doran_jax.files import write_json
+from doran_jax.hub.factors import Factors, joined, part_of
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.hub.tensors import Tensors, write_tensors
@@ -27,14 +29,6 @@ UNDERSTOOD = {
 }
 
 
-class Factors(NamedTuple):
-    """In Flax's orientation, and without the scale alpha / rank."""
-
-    a: Any
-    b: Any
-    magnitude: Any | None
-
-
 class Adapter(NamedTuple):
     factors: dict[str, Factors]
     head: dict[str, Any]
@@ -52,16 +46,27 @@ class Adapter(NamedTuple):
         return {"kernels": kernels, "weights": self.head, "token_rows": self.token_rows}
 
 
-def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter) -> None:
+def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter, norms: Callable[[str], Any]) -> None:
+    """`norms(module)` are a frozen kernel's column norms, for a part of a fused matrix that is not adapted."""
     factors, head, token_rows, config = adapter
     tensors = {PREFIX + pretrained.family.module_name(path): leaf.T for path, leaf in head.items()}
-    modules = {module: _module_name(pretrained, module) for module in factors}
-    for module, leaves in factors.items():
-        tensors |= {key: leaf.T for key, leaf in zip(_keys(modules[module]), leaves, strict=True) if leaf is not None}
+    every, shapes = _modules(pretrained), _matrices(pretrained)
+    modules = {name: parts for name, parts in every.items() if factors.keys() & parts}
+    rank = config.r * max(len(factors.keys() & parts) for parts in modules.values())
+    use_dora = any(leaves.magnitude is not None for leaves in factors.values())
+
+    def unchanged(module: str) -> Factors:
+        inputs, outputs = shapes[module]
+        return Factors(np.zeros((inputs, 0)), np.zeros((0, outputs)), norms(module) if use_dora else None)
+
+    for name, parts in modules.items():
+        leaves = joined([factors.get(part) or unchanged(part) for part in parts], list(parts.values()), rank)
+        tensors |= {key: leaf.T for key, leaf in zip(_keys(name), leaves, strict=True) if leaf is not None}
     for table, rows in token_rows.items():
         tensors[_rows_key(pretrained, table)] = np.stack(list(rows.values()))
     write_tensors(folder / WEIGHTS, {key: np.ascontiguousarray(leaf, np.float32) for key, leaf in tensors.items()})
-    every = {_module_name(pretrained, module) for module in _matrices(pretrained)}
+    # An image encoder's modules have the same short names.
+    targets = sorted(modules) if pretrained.family.is_multimodal else _shortest_names(set(modules), set(every), ".")
     token_ids = {_table_name(pretrained, table): list(map(int, rows)) for table, rows in token_rows.items()}
     settings = {
         "peft_type": "LORA",
@@ -69,11 +74,11 @@ def write_adapter(folder: Path, pretrained: Pretrained, adapter: Adapter) -> Non
         "modules_to_save": sorted({_module_name(pretrained, parent(path)) for path in head}) or None,
         "base_model_name_or_path": pretrained.source.name,
         "revision": pretrained.source.commit,
-        "r": config.r,
-        "lora_alpha": config.alpha or config.r,
+        "r": rank,
+        "lora_alpha": config.scale * rank if rank != config.r else config.alpha or config.r,
         "lora_dropout": config.dropout or 0.0,
-        "use_dora": any(leaves.magnitude is not None for leaves in factors.values()),
-        "target_modules": _shortest_names(set(modules.values()), every, "."),
+        "use_dora": use_dora,
+        "target_modules": targets,
         "inference_mode": True,
     }
     write_json(folder / CONFIG, settings | ({"trainable_token_indices": token_ids} if token_ids else {}))
@@ -85,16 +90,20 @@ def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
     config = _adapter_config(settings, name)
     tensors = Tensors([source.folder(WEIGHTS) / WEIGHTS])
     head = pretrained.read_head(tensors, PREFIX)
-    factors, unread = {}, set(tensors.shapes) - {PREFIX + pretrained.family.module_name(path) for path in head}
-    for module, (inputs, outputs) in _matrices(pretrained).items():
-        keys = _keys(_module_name(pretrained, module))[: 3 if config.method == "dora" else 2]
+    factors: dict[str, Factors] = {}
+    unread = set(tensors.shapes) - {PREFIX + pretrained.family.module_name(path) for path in head}
+    shapes = _matrices(pretrained)
+    for module, parts in _modules(pretrained).items():
+        inputs, outputs = shapes[next(iter(parts))][0], sum(map(len, parts.values()))
+        keys = _keys(module)[: 3 if config.method == "dora" else 2]
         keys = [key.removesuffix(".weight") if key.removesuffix(".weight") in unread else key for key in keys]
         if keys[0] in unread:
             for key, shape in zip(keys, [(config.r, inputs), (outputs, config.r), (outputs,)], strict=False):
                 found = tensors.shapes.get(key, "missing")
                 require(found == shape, f"{name}: {key} is {found}, where {pretrained.source.name} needs {shape}.")
             a, b, *magnitude = (tensors.read(key).astype(np.float32).T for key in keys)
-            factors[module] = Factors(a, b, magnitude[0] if magnitude else None)
+            whole = Factors(a, b, magnitude[0] if magnitude else None)
+            factors |= {part: part_of(whole, rows) for part, rows in parts.items()}
             unread -= set(keys)
     token_rows: dict[str, dict[str, Any]] = {}
     for table in ("embedding", "unembedding"):
@@ -107,7 +116,7 @@ def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
     require(not unread, f"{name} holds tensors that are not implemented or not in this model: {sorted(unread)[:3]}.")
     require(factors, f"{name} adapts nothing.")
     tokens = tuple(sorted({int(id) for rows in token_rows.values() for id in rows}))
-    targets = _shortest_names(set(factors), set(_matrices(pretrained)), "/")
+    targets = _shortest_names(set(factors), set(shapes), "/")
     return Adapter(factors, head, token_rows, config.with_given(targets=targets, tokens=tokens))
 
 
@@ -148,6 +157,17 @@ def _rows_key(pretrained: Pretrained, table: str) -> str:
 
 def _module_name(pretrained: Pretrained, module: str) -> str:
     return pretrained.family.module_name(f"{module}/kernel").removesuffix(".weight")
+
+
+def _modules(pretrained: Pretrained) -> dict[str, dict[str, np.ndarray]]:
+    """Each linear layer of transformers' model, with the outputs that each of our kernels gives it."""
+    outputs: dict[str, dict[str, int]] = {}
+    for module, shape in _matrices(pretrained).items():
+        outputs.setdefault(_module_name(pretrained, module), {})[module] = shape[1]
+    return {
+        name: {part: pretrained.rows[f"{part}/kernel"] if len(parts) > 1 else np.arange(parts[part]) for part in parts}
+        for name, parts in outputs.items()
+    }
 
 
 def _matrices(pretrained: Pretrained) -> dict[str, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from doran_jax.errors import UserError, require
-from doran_jax.hub import bitsandbytes, llama, vit
+from doran_jax.hub import bitsandbytes, families
 from doran_jax.hub.source import WEIGHT_FILES, Source
 from doran_jax.hub.tensors import Tensors
 from doran_jax.mesh import for_each_array
@@ -20,7 +21,6 @@ from doran_jax.models.settings import Compute
 from doran_jax.ops.quantized import Weight, dequantize, quantize
 from doran_jax.trees import Tree, by_path, map_by_path
 
-FAMILIES = {kind: family for family in (llama.FAMILY, vit.FAMILY) for kind in family.model_types}
 UNTRAINED_SHARE = 0.05
 """Of a row's length. Weight decay and rounding leave rows that were never trained only nearly zero, or equal."""
 
@@ -44,14 +44,18 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None = None, quantize: str | None = None) -> None:
         self.source = Source.find(name, revision)
         self.config = self.source.json("config.json")
-        kind = self.config.get("model_type", "")
-        require(kind in FAMILIES, f"{name} has model_type {kind!r}; implemented: {', '.join(FAMILIES)}.")
+        kind, known = self.config.get("model_type", ""), families.by_model_type()
+        require(kind in known, f"{name} has model_type {kind!r}; implemented: {', '.join(known)}.")
         require(quantize in (None, "nf4", "int8"), f"quantize is {quantize!r}; choose nf4 or int8.")
         self.stored_quantization = stored = bitsandbytes.stored_kind(self.config, name)
         require(not stored or quantize in (None, stored), f"{name} is already in {stored}. Leave out --quantize.")
         self.quantization = stored or quantize
-        self.family = FAMILIES[kind]
-        self.arch = self.family.architecture(self.config)
+        self.family = known[kind]
+        self.arch: Any = self.family.architecture(self.config)
+
+    def setting(self, key: str) -> Any:
+        """Of config.json, where a multimodal model has its language model's one level down."""
+        return (self.config.get("text_config", {}) | self.config).get(key)
 
     def shapes(self, dtype: str) -> Tree:
         """The parameter tree without its values. Matrices have `dtype`; vectors stay float32."""
@@ -72,7 +76,7 @@ class Pretrained:
         if isinstance(tensors, bitsandbytes.QuantizedTensors):
             if name not in tensors.states or not _is_projection(path):
                 return self.read(path, dtype, sharding)
-            kernel = tensors.kernel(name)
+            kernel = jax.tree.map(lambda array: array[:, self.rows.get(path, slice(None))], tensors.kernel(name))
             return jax.tree.map(_put, kernel, for_each_array(kernel, sharding)) if sharding else jax.device_put(kernel)
         stored = self.read(path, dtype, sharding)
         if not self._is_quantized(path):
@@ -81,16 +85,22 @@ class Pretrained:
 
     def read(self, path: str, dtype: Any = None, sharding: NamedSharding | None = None) -> Array:
         """One parameter as it is stored. With a sharding, this host reads only the slices that its devices hold."""
-        name, flipped = self.names[path], is_flipped(path)
-        shape = self.tensors.shapes[name]
+        flipped, shape = is_flipped(path), self._stored_shapes[path]
         if sharding is None:
-            stored = jnp.asarray(self.tensors.read(name))
+            stored = jnp.asarray(self._read_slices(path, ()))
         else:
             axes = (*sharding.spec, *[None] * (len(shape) - len(sharding.spec)))
             layout = NamedSharding(sharding.mesh, PartitionSpec(*axes[:: -1 if flipped else 1]))
-            stored = jax.make_array_from_callback(shape, layout, functools.partial(self.tensors.read, name))
+            stored = jax.make_array_from_callback(shape, layout, functools.partial(self._read_slices, path))
         # Waiting keeps one tensor in flight, where dispatch would otherwise queue a second copy of the model.
         return _converter(flipped, jnp.dtype(dtype or stored.dtype), sharding)(stored).block_until_ready()
+
+    def _read_slices(self, path: str, index: tuple[slice, ...]) -> np.ndarray:
+        if path not in self.rows:
+            return self.tensors.read(self.names[path], index)
+        rows = self.rows[path][index[:1]]
+        span = slice(int(rows[0]), int(rows[-1]) + 1)
+        return self.tensors.read(self.names[path], (span, *index[1:]))[rows - rows[0]]
 
     def read_head(self, tensors: Tensors, prefix: str = "") -> dict[str, np.ndarray]:
         """As much of the family's classifier as `tensors` has."""
@@ -130,15 +140,35 @@ class Pretrained:
     def names(self) -> dict[str, str]:
         """Each parameter's name in the checkpoint."""
         names = {}
-        for path, leaf in by_path(self._template).items():
+        for path, shape in self._stored_shapes.items():
             candidates = self.family.candidate_names(path)
             name = next((name for name in candidates if name in self.tensors.shapes), None)
             if name is None:
                 raise UserError(f"{self.source.name} has no tensor {candidates[0]}.")
-            stored, expected = self.tensors.shapes[name], leaf.shape[:: -1 if is_flipped(path) else 1]
+            stored, expected = self.tensors.shapes[name], (self.fused_size(path) or shape[0], *shape[1:])
             require(stored == expected, f"{name} has shape {stored}, but config.json implies {expected}.")
             names[path] = name
         return names
+
+    @functools.cached_property
+    def rows(self) -> dict[str, np.ndarray]:
+        """For each parameter that is a part of a fused tensor, its rows there."""
+        return self.family.fused_rows(self.arch, {path: shape[0] for path, shape in self._stored_shapes.items()})
+
+    def fused_size(self, path: str) -> int:
+        """The rows of the fused tensor that a parameter is a part of, or 0."""
+        return self._fused_sizes[self.family.stored_name(path)]
+
+    @functools.cached_property
+    def _fused_sizes(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
+        for path, rows in self.rows.items():
+            sizes[self.family.stored_name(path)] += len(rows)
+        return sizes
+
+    @functools.cached_property
+    def _stored_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {path: leaf.shape[:: -1 if is_flipped(path) else 1] for path, leaf in by_path(self._template).items()}
 
     def _is_quantized(self, path: str) -> bool:
         module = self.family.module_name(path).removesuffix(".weight")

@@ -1,7 +1,8 @@
 """The compiled decoding loop, with a key-value cache.
 
 A cache row holds a few prompts as a prefix tree, and their beams grow from it as branches. A shared prefix is then read
-and stored once, and reordering beams moves a mask, never the cache.
+and stored once, and reordering beams moves a mask, never the cache. A model that shares no prefixes has one
+prompt in a row.
 """
 
 import functools
@@ -12,12 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from doran_jax.mesh import replicate, shard_rows
-from doran_jax.models.llama import Context, Llama
+from doran_jax.models.context import Context
+from doran_jax.models.llama import Llama
 from doran_jax.models.sampling import Decoding, Search, extend_beams, extend_one, sample
 from doran_jax.ops.backend import activation_type
 from doran_jax.ops.cache import Cache
 from doran_jax.ops.mask import ancestors
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, count_bytes
 
 PROMPT_MULTIPLE = 64
 """Rows are padded to a multiple of this, which keeps the compiled shapes few."""
@@ -26,9 +28,9 @@ PROMPT_MULTIPLE = 64
 def decoding_bytes(model: Llama, length: int, decoding: Decoding) -> int:
     """A device's memory for each prompt of `length` tokens: its cache before and after it grows, and its logits."""
     arch = model.arch
-    slot = jax.eval_shape(lambda: Cache.empty(arch.kv_heads, 1, arch.head_size, model.compute.dtype)).keys
-    slots = 2 * length + decoding.beams * decoding.max_new_tokens
-    caches = 2 * arch.depth * slots * slot.size * slot.dtype.itemsize
+    slots = length + decoding.beams * decoding.max_new_tokens
+    before = jax.eval_shape(lambda: model.empty_caches(1, length))
+    caches = count_bytes([before, jax.eval_shape(lambda: _branched(model.empty_caches(1, 1), slots, decoding.beams))])
     prompt_chunk = 16 * PROMPT_MULTIPLE * (arch.mlp_width + arch.heads * length)
     return caches + prompt_chunk + 16 * decoding.beams * arch.vocabulary
 
@@ -55,14 +57,15 @@ def decode(
     branches = ends.shape[1] * beams
     # After the prompts, each step takes one slot for each branch.
     last_positions = jnp.take_along_axis(positions, ends, 1)
+    lengths = jnp.where(ends < 0, 0, last_positions + 1).max(1, keepdims=True)
     depths = last_positions.repeat(beams, 1)[:, None] + 1 + jnp.arange(decoding.max_new_tokens)[:, None]
     positions = jnp.concatenate([positions, depths.reshape(rows, -1)], axis=1)
     slots = jnp.arange(positions.shape[1])
     keys = jax.vmap(_key)(*seeds.reshape(-1, 2).T)
 
-    def run(tokens: Array, slot: Array, mask: Bool[Array, "rows tokens slots"], caches: list[Cache]) -> Any:
+    def run(tokens: Array, slot: Array, mask: Bool[Array, "rows tokens slots"], caches: Any, counts: Any = None) -> Any:
         token_positions = jax.lax.dynamic_slice_in_dim(positions, slot, tokens.shape[1], 1)
-        context = Context(token_positions, positions[:, : mask.shape[2]], mask, slot)
+        context = Context(token_positions, positions[:, : mask.shape[2]], mask, lengths, slot, counts)
         return model.apply({"params": params}, jnp.maximum(tokens, 0), context, caches, method=model.hidden)
 
     # Reading the prompts in chunks bounds memory and skips the padding that all rows share.
@@ -71,13 +74,14 @@ def decode(
     def read_chunk(index: Array, state: Any) -> Any:
         (last, caches), slot = state, index * chunk
         mask = ancestors(slot + jnp.arange(chunk), subtree_end)
-        hidden, caches = run(jax.lax.dynamic_slice_in_dim(prompts, slot, chunk, 1), slot, mask, caches)
+        counts = jnp.clip(ends.max(1) + 1 - slot, 0, chunk)
+        hidden, caches = run(jax.lax.dynamic_slice_in_dim(prompts, slot, chunk, 1), slot, mask, caches, counts)
         at_ends = jnp.take_along_axis(hidden, (ends % chunk)[..., None], 1)
         return jnp.where((ends // chunk == index)[..., None], at_ends, last), caches
 
     unread = (
         jnp.zeros((*ends.shape, arch.width), activation_type(model.compute.dtype)),
-        model.empty_caches(rows, length),
+        shard_rows(model.empty_caches(rows, length)),
     )
     hidden, caches = jax.lax.fori_loop(0, ends.max() // chunk + 1, read_chunk, unread)
 
@@ -93,6 +97,7 @@ def decode(
         slot = length + step * branches
         inherited = jnp.take_along_axis(mask.reshape(ends.size, beams, -1), search.parents[..., None], 1)
         mask = inherited.reshape(mask.shape) | (slots == slot + jnp.arange(branches)[:, None])
+        caches = [cache.reordered(search.parents) for cache in caches] if beams > 1 else caches
         hidden, caches = run(search.live[:, :, step].reshape(rows, branches), slot, mask, caches)
         return step + 1, extend(search, hidden, step + 1), mask, caches
 
@@ -101,7 +106,7 @@ def decode(
 
     search = extend(Search.start(ends.reshape(-1) < 0, decoding), hidden, jnp.int32(0))
     sees_prompt = ancestors(ends.repeat(beams, 1), jnp.pad(subtree_end, ((0, 0), (0, len(slots) - length))))
-    caches = [cache.grown(len(slots)) for cache in caches]
+    caches = _branched(caches, len(slots), beams)
     _, search, _, _ = jax.lax.while_loop(unfinished, next_token, (jnp.int32(0), search, sees_prompt, caches))
     return replicate(search.finished[:, 0])
 
@@ -124,10 +129,15 @@ def advance(
     rows, size = tokens.shape
     positions = jnp.broadcast_to(slot + jnp.arange(size), tokens.shape)
     key_positions = jnp.broadcast_to(jnp.arange(slots), (rows, slots))
-    context = Context(positions, key_positions, key_positions[:, None] <= positions[..., None], slot)
+    mask, count = key_positions[:, None] <= positions[..., None], jnp.minimum(length - slot, size)
+    context = Context(positions, key_positions, mask, jnp.full((rows, 1), length), slot, jnp.full(rows, count))
     hidden, written = model.apply({"params": params}, tokens, context, caches, method=model.hidden)
-    logits = model.logits(params, hidden[:, jnp.minimum(length - slot, size) - 1])
+    logits = model.logits(params, hidden[:, count - 1])
     return replicate(sample(logits[:1], step, _key(counters[2], 0)[None], decoding)[0]), shard_rows(written)
+
+
+def _branched(caches: list[Any], slots: int, beams: int) -> list[Any]:
+    return [cache.branched(slots, beams) for cache in caches]
 
 
 def _key(seed: Array, prompt_number: Array | int) -> Array:

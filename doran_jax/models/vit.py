@@ -26,6 +26,11 @@ class ViTArchitecture(Architecture):
     patch_size: int
     qkv_bias: bool
 
+    @property
+    def features(self) -> int:
+        """What the head reads."""
+        return self.width
+
 
 def layer_norm(arch: Architecture, name: str, x: Array) -> Array:
     return nn.LayerNorm(arch.norm_epsilon, use_fast_variance=False, name=name)(x).astype(x.dtype)
@@ -97,18 +102,25 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, pixels: Float[Array, "rows size size 3"]) -> Float[Array, "rows outputs"]:
         """Logits for normalised pixels if the parameters have a `head`, and otherwise the class token's features."""
+        arch, x = self.arch, self.embed(pixels)
+        for index in range(arch.depth):
+            x = run_layer(self, index, Layer(arch, self.compute, len(pixels), index == arch.depth - 1, parent=None), x)
+        return self.classify(layer_norm(arch, "norm", x.astype(wide(x.dtype))))
+
+    @nn.nowrap
+    def embed(self, pixels: Float[Array, "rows size size 3"]) -> Float[Array, "rows*tokens width"]:
         arch, rows, dtype = self.arch, len(pixels), wide(self.compute.dtype)
         small, trained_grid = nn.initializers.normal(0.02), arch.image_size // arch.patch_size
         class_token = jnp.broadcast_to(self.param("class_token", small, (1, 1, arch.width)), (rows, 1, arch.width))
         positions = self.param("positions", small, (1, 1 + trained_grid**2, arch.width)).astype(dtype)
         x = jnp.concatenate([class_token, Patches(arch, self.compute, name="patches")(pixels.astype(dtype))], axis=1)
         x = (x + resize_positions(positions, pixels.shape[1] // arch.patch_size)).reshape(-1, arch.width)
-        x = x.astype(activation_type(self.compute.dtype))
-        for index in range(arch.depth):
-            x = run_layer(self, index, Layer(arch, self.compute, rows, index == arch.depth - 1, parent=None), x)
-        x = layer_norm(arch, "norm", x.astype(dtype))
+        return x.astype(activation_type(self.compute.dtype))
+
+    @nn.nowrap
+    def classify(self, x: Float[Array, "rows features"]) -> Array:
         head: dict[str, Array] | None = self.get_variable("params", "head")
-        return x if head is None else Dense(len(head["bias"]), True, dtype.name, name="head")(x)
+        return x if head is None else Dense(len(head["bias"]), True, x.dtype.name, name="head")(x)
 
 
 def resize_positions(positions: Float[Array, "1 tokens width"], grid: int) -> Float[Array, "1 new_tokens width"]:

@@ -20,7 +20,12 @@ class Cache:
         stored = workarounds.cache_type(dtype)
         return cls(jnp.zeros((heads, size, slots), stored), jnp.zeros((heads, slots, size), stored))
 
-    def grown(self, slots: int) -> "Cache":
+    def reordered(self, parents: Array) -> "Cache":
+        """Beams share it, and each sees its own slots through its mask."""
+        return self
+
+    def branched(self, slots: int, branches: int) -> "Cache":
+        """With room for the branches that grow from the prompts."""
         same, more = (0, 0), (0, slots - self.values.shape[1])
         return Cache(jnp.pad(self.keys, (same, same, more)), jnp.pad(self.values, (same, more, same)))
 

@@ -13,9 +13,11 @@ import numpy as np
 from jaxtyping import Array
 
 from doran_jax.adapters import low_rank, transform
+from doran_jax.adapters.norm import squared_column_norms
 from doran_jax.errors import require
 from doran_jax.files import new_folder, write_text
 from doran_jax.hub import merged, peft
+from doran_jax.hub.factors import Factors
 from doran_jax.hub.pretrained import StoredWeights
 from doran_jax.runs.card import model_card
 from doran_jax.runs.loading import Run
@@ -39,7 +41,7 @@ def export(run: Run, kind: str, out: str, dtype: str | None = None) -> None:
         for change in changes.values():
             reason = NO_EXACT_EXPORT.get(type(change))
             require(not reason, f"A {run.adapter_config.method} run has no exact export: {reason}.")
-        settings = run.task.export_extras(folder)
+        settings = {**run.task.export_extras(folder), **run.task.pretrained.family.export_settings}
         if kind == "peft":
             _write_peft(folder, run, weights, changes)
         else:
@@ -67,8 +69,11 @@ def _write_peft(folder: Path, run: Run, weights: StoredWeights, changes: dict[st
             continue
         require(isinstance(kernel, LowRankKernel), "This run trained whole weights, so use --format merged.")
         magnitude = jax.device_get(low_rank.dora_magnitude(kernel.replace(w=weights[path])))
-        factors[parent(path)] = peft.Factors(kernel.a, kernel.b / run.adapter_config.scale, magnitude)
-    peft.write_adapter(folder, run.task.pretrained, peft.Adapter(factors, head, token_rows, run.adapter_config))
+        factors[parent(path)] = Factors(kernel.a, kernel.b / run.adapter_config.scale, magnitude)
+    adapter = peft.Adapter(factors, head, token_rows, run.adapter_config)
+    peft.write_adapter(
+        folder, run.task.pretrained, adapter, lambda module: np.sqrt(squared_column_norms(weights[f"{module}/kernel"]))
+    )
 
 
 def _merged(run: Run, weights: StoredWeights, changes: dict[str, Any], dtype: str) -> Iterator[tuple[str, Array]]:

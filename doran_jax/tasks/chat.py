@@ -1,5 +1,6 @@
 """A conversation, whose replies are streamed and whose cache is kept between turns."""
 
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from doran_jax.data.text.messages import Message
 from doran_jax.data.text.prompts import UNANSWERED
 from doran_jax.data.text.records import Record
 from doran_jax.errors import UserError, require
-from doran_jax.mesh import ROW_AXES, axis_size, put_rows
+from doran_jax.mesh import ROW_AXES, axis_size, put_rows, shard_rows
 from doran_jax.models.decode import PROMPT_MULTIPLE, advance
 from doran_jax.models.sampling import Decoding
 from doran_jax.tasks.language import LanguageTask
@@ -83,13 +84,14 @@ class Chat:
     def _next_token(self, sequence: list[int], step: int) -> int:
         """Reads what the cache lacks of `sequence`."""
         model, slots = self._task.model(), self._max_length + PROMPT_MULTIPLE
-        known = len(os.path.commonprefix([self._cached, sequence[:-1]]))  # noqa: RUF071
+        shared = len(os.path.commonprefix([self._cached, sequence[:-1]]))  # noqa: RUF071
+        known = model.arch.reusable(len(self._cached), shared, len(sequence))
         caches, self._caches, self._cached = self._caches, None, []  # They are donated, so an interrupt loses them.
         size = 1 if len(sequence) - known == 1 else PROMPT_MULTIPLE
         with jax.set_mesh(self._mesh):
             rows = axis_size(*ROW_AXES)
             if not known:
-                caches = jax.jit(model.empty_caches, static_argnums=(0, 1))(rows, slots)
+                caches = _empty_caches(model, rows, slots)
             for slot in range(known, len(sequence), size):
                 part = np.array(sequence[slot : slot + size], np.int32)
                 tokens = put_rows(np.tile(np.pad(part, (0, size - len(part))), (rows, 1)))
@@ -97,3 +99,8 @@ class Chat:
                 token, caches = advance(model, self._decoding, slots, self._params, caches, tokens, counters)
         self._caches, self._cached = caches, list(sequence)
         return int(token)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _empty_caches(model: Any, rows: int, slots: int) -> list[Any]:
+    return shard_rows(model.empty_caches(rows, slots))

@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import deal_into_rows, lay_out, tree_size
+from doran_jax.errors import require
 from doran_jax.mesh import ROW_AXES, axis_size, put_rows
 from doran_jax.models.decode import PROMPT_MULTIPLE, decode, decoding_bytes
 from doran_jax.models.llama import Llama
@@ -60,13 +61,29 @@ class Generator:
         """
         budgets = budgets or [decoding.max_new_tokens] * len(prompts)
         requests = [Request(index, np.asarray(prompts[index]), budget) for index, budget in enumerate(budgets)]
+        # Once a sequence passes LongRoPE's switch, its cached keys are wrong, so it is read again as a new prompt.
+        switch = self.model.arch.rope.switch_length
+        rooms = {
+            r.number: int(switch) + 1 - len(r.prompt) for r in requests if 0 <= switch - len(r.prompt) < r.budget - 1
+        }
+        require(not rooms or decoding.beams == 1, f"Beam search cannot pass {switch} tokens, where LongRoPE switches.")
+        found = self._continue([r._replace(budget=rooms.get(r.number, r.budget)) for r in requests], decoding, seed)
+        rest = [
+            Request(number, np.append(prompts[number], found[number]), budgets[number] - room)
+            for number, room in rooms.items()
+            if found[number][-1] not in self.stops
+        ]
+        later = self._continue(rest, decoding, seed + 1) if rest else {}
+        return [found[number] + later.get(number, []) for number in range(len(prompts))]
+
+    def _continue(self, requests: list[Request], decoding: Decoding, seed: int) -> dict[int, list[int]]:
         continuations: dict[int, list[int]] = {}
         batches = list(self._batches(requests, decoding))
         for batch, size, limits in tqdm(batches, desc="Generating", leave=False, disable=None):
             inputs = [repr(limits), seed, *itertools.chain(*batch)]
             decoded = self.resumable.once(inputs, functools.partial(self._decode, batch, size, limits, seed))
             continuations |= {r.number: row[row != NOTHING].tolist() for r, row in zip(batch, decoded, strict=True)}
-        return [continuations[index] for index in range(len(prompts))]
+        return continuations
 
     def texts(
         self, prompts: Sequence[Any], decoding: Decoding, seed: int = 0, budgets: Sequence[int] | None = None
@@ -107,6 +124,8 @@ class Generator:
         shards = axis_size(*ROW_AXES)
         slots = np.mean([len(request.prompt) for request in batch]) + decoding.max_new_tokens * decoding.beams
         places = next((n for n in (4, 2) if n * slots <= ROW_SLOTS and n * shards <= size), 1)
+        if not self.model.arch.shares_prefixes(max(len(request.prompt) for request in batch)):
+            places = 1
         groups = deal_into_rows(examples, math.ceil(size / (places * shards)) * shards)
         longest = max(tree_size([examples[index] for index in group]) for group in groups)
         packed, last_slots = lay_out(examples, groups, _padded_length(longest))

@@ -68,7 +68,8 @@ def score(model: ViT, params: Tree, loader: ImageLoader, tokens: int, resumable:
 
 
 class ImageBatches(TrainingData):
-    def __init__(self, loader: ImageLoader, tokens: int, seed: int) -> None:
+    def __init__(self, loader: ImageLoader, tokens: int, seed: int | None) -> None:
+        """Without a seed, images are not augmented."""
         self.loader, self.tokens, self.seed = loader, tokens, seed
 
     def __len__(self) -> int:
@@ -84,7 +85,7 @@ class ImageBatches(TrainingData):
         (shape,) = shapes
         positions = _padded(indices, shape.multiple)
         positions[~is_local(len(positions), shape, local_shards)] = -1
-        rows = ImageRows.of(self.loader, positions, (self.seed % 2**32, step))
+        rows = ImageRows.of(self.loader, positions, None if self.seed is None else (self.seed % 2**32, step))
         return Batch([MicroRows(part, 0) for part in split_rows(rows, shape.rows)], {"examples": len(indices)})
 
     def blank_rows(self, shape: RowShape) -> ImageRows:

@@ -9,11 +9,12 @@ from jaxtyping import Float
 from scipy.special import log_softmax
 from tqdm import tqdm
 
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import Rows
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.llama import Llama
 from doran_jax.ops import backend
-from doran_jax.tasks.packed_text import round_up, score_rows
+from doran_jax.tasks.packed_text import round_up, score, score_rows
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.trees import Tree, split_rows
 
@@ -58,9 +59,16 @@ class LabelTree:
 
 
 def label_log_probs(
-    model: Llama, params: Tree, prompts: Sequence[np.ndarray], tree: LabelTree, resumable: Resumable = UNSAVED
+    model: Llama,
+    params: Tree,
+    prompts: Sequence[np.ndarray],
+    labels: Sequence[Sequence[int]],
+    resumable: Resumable = UNSAVED,
 ) -> Float[np.ndarray, "prompts labels"]:
     """Each label's likelihood, with its end token, as a share of all the labels'."""
+    tree = LabelTree(labels)
+    if not model.arch.shares_prefixes(max(map(tree.row_length, prompts), default=0)):
+        return log_softmax(_label_by_label(model, params, prompts, labels, resumable), axis=1)
 
     def score_labels(rows: Rows, at_once: int) -> np.ndarray:
         return tree.totals(score_rows(model, params, rows, at_once))
@@ -77,3 +85,16 @@ def label_log_probs(
                 totals[chunk] = resumable.once(rows, functools.partial(score_labels, rows, at_once))[: len(chunk)]
                 progress.update(len(chunk))
     return log_softmax(totals, axis=1)
+
+
+def _label_by_label(
+    model: Llama, params: Tree, prompts: Sequence[np.ndarray], labels: Sequence[Sequence[int]], resumable: Resumable
+) -> Float[np.ndarray, "prompts labels"]:
+    totals = []
+    for start in range(0, len(prompts), PROMPTS_SAVED_AT_ONCE):
+        examples = [
+            Example(np.append(prompt, label), np.arange(len(prompt) + len(label)) >= len(prompt))
+            for prompt, label in itertools.product(prompts[start : start + PROMPTS_SAVED_AT_ONCE], labels)
+        ]
+        totals += [log_probs.sum(dtype=float) for log_probs in score(model, params, examples, resumable)]
+    return np.reshape(totals, (len(prompts), len(labels)))

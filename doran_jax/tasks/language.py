@@ -29,7 +29,7 @@ from doran_jax.models.sampling import Decoding
 from doran_jax.ops.capacity import device_memory
 from doran_jax.tasks import class_scores, language_evaluation
 from doran_jax.tasks.generation import Answer, Generator
-from doran_jax.tasks.label_scoring import LabelTree, label_log_probs
+from doran_jax.tasks.label_scoring import label_log_probs
 from doran_jax.tasks.packed_text import PackedText, entry_log_probs, score
 from doran_jax.tasks.questions import Question, each_turn, prepare
 from doran_jax.tasks.resumable import UNSAVED, Resumable
@@ -94,7 +94,9 @@ class LanguageTask(Task):
     @functools.cached_property
     def stop_tokens(self) -> list[int]:
         """The token that training ends responses with, and the ones that the checkpoint stops at."""
-        listed = (self.pretrained.source.json("generation_config.json") or self.pretrained.config).get("eos_token_id")
+        listed = self.pretrained.source.json("generation_config.json").get(
+            "eos_token_id", self.pretrained.setting("eos_token_id")
+        )
         listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
         return list(dict.fromkeys([self.encoder.end_token, *listed]))
 
@@ -104,7 +106,7 @@ class LanguageTask(Task):
         return self._packed(corpus)
 
     def _packed(self, corpus: Corpus) -> PackedText:
-        return PackedText(corpus, self._tokenizer)
+        return PackedText(corpus, self._tokenizer, self.pretrained.arch.shares_prefixes)
 
     def held_out_data(self) -> list[Question] | None:
         if self.config.data.validate:
@@ -202,7 +204,7 @@ class LanguageTask(Task):
         return [example.tokens[example.response_start :].tolist() for example in examples]
 
     def _label_log_probs(self, params: Tree, prompts: list[np.ndarray], resumable: Resumable) -> np.ndarray:
-        return label_log_probs(self.model(), params, prompts, LabelTree(self.label_tokens), resumable)
+        return label_log_probs(self.model(), params, prompts, self.label_tokens, resumable)
 
     def generator(self, params: Tree, batch_size: int, resumable: Resumable = UNSAVED) -> Generator:
         tokenizer, capacity = self.encoder.tokenizer, device_memory(self.config.compute)
@@ -212,7 +214,7 @@ class LanguageTask(Task):
         self, params: Tree, prompts: Sequence[Record], decoding: Decoding, batch_size: int, seed: int
     ) -> list[Answer]:
         """Answers prompts, each laid out in the run's template."""
-        ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.config.get("max_position_embeddings")
+        ids, limit = self.encoder.prompt_ids(prompts), self.pretrained.setting("max_position_embeddings")
         for prompt, tokens in zip(prompts, ids, strict=True):
             require(not limit or len(tokens) <= limit, f"{prompt.where} has {len(tokens)} tokens, over {limit}.")
         return self.generator(params, batch_size).texts(ids, decoding, seed)

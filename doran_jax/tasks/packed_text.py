@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,8 @@ from doran_jax.data.text.corpus import Corpus
 from doran_jax.data.text.encoding import Example
 from doran_jax.data.text.packing import Rows, group_into_rows, lay_out_rows, lexicographic_order, pack
 from doran_jax.mesh import ROW_AXES, axis_size
-from doran_jax.models.llama import Context, Llama
+from doran_jax.models.context import Context
+from doran_jax.models.llama import Llama
 from doran_jax.ops import backend
 from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.tasks.resumable import UNSAVED, Resumable
@@ -30,13 +31,15 @@ LENGTH_MULTIPLE = 32
 FREE_LENGTH = 512
 """Up to this length a row costs little more for each token, so only rare outliers get rows of their own."""
 SHORTEST_SPLIT = 128
+LONGEST_ROOMY_ROW = 768
+"""Of the rows that are longer than any example, so as to hold several."""
 SCORING_LENGTH = 512
 SCORED_AT_ONCE = 2048
 """Bounds the packer's work, which is quadratic in the examples that it is given."""
 
 
 def entry_log_probs(model: Llama, params: Tree, rows: Rows) -> Float[Array, "rows length"]:
-    context = Context.of_trees(rows.positions, rows.subtree_end)  # type: ignore[arg-type]
+    context = Context.of_trees(rows.positions, rows.subtree_end)
     hidden, _ = model.apply({"params": params}, rows.tokens, context, method=model.hidden)
     count = (jnp.asarray(rows.weights) > 0).sum(1).max()
     sources = jax.vmap(operator.getitem)(hidden, jnp.asarray(rows.sources))
@@ -50,7 +53,8 @@ def score(model: Llama, params: Tree, examples: Sequence[Example], resumable: Re
         for length, indices in _scoring_groups(examples):
             tokens_at_once = backend.current().scoring_tokens // 2
             at_once = axis_size(*ROW_AXES) * max(tokens_at_once // max(length, SCORING_LENGTH), 1)
-            rows, entries = pack([examples[index] for index in indices], length, at_once)
+            share = model.arch.shares_prefixes(length)
+            rows, entries = pack([examples[index] for index in indices], length, at_once, share)
             log_probs = resumable.once(rows, functools.partial(score_rows, model, params, rows, at_once))
             scores |= {index: log_probs[entry] for index, entry in zip(indices, entries, strict=True)}
             progress.update(len(indices))
@@ -81,6 +85,8 @@ def round_up(length: int) -> int:
 class PackedText(TrainingData):
     corpus: Corpus
     tokenizer: Any
+    shares_prefixes: Callable[[int], bool] = lambda length: True
+    """In rows of a length."""
     sizes: tuple[int, int] | None = None
     """For one class of lengths: its examples are longer than the first, and at most the second."""
 
@@ -113,9 +119,12 @@ class PackedText(TrainingData):
     def row_counts(self, batches: Sequence[np.ndarray]) -> dict[int, list[int]]:
         low, high = self.sizes or (0, int(self.lengths.max()))
         members = [[e for e in self._take(batch) if low < len(e.tokens) <= high] for batch in batches]
-        roomier = [] if low else [length for length in range(64, 769, 64) if length > round_up(high)]
+        roomier = [] if low else [length for length in range(64, LONGEST_ROOMY_ROW + 1, 64) if length > round_up(high)]
         return {
-            length: [len(group_into_rows(examples, length)) if examples else 1 for examples in members]
+            length: [
+                len(group_into_rows(examples, length, self.shares_prefixes(length))) if examples else 1
+                for examples in members
+            ]
             for length in [round_up(high), *roomier]
         }
 
@@ -123,7 +132,7 @@ class PackedText(TrainingData):
         examples = self._take(indices)
         counts = {"examples": len(examples), "tokens": self._count_tokens(examples), "computed_tokens": 0}
         micro_batches = []
-        for index, groups in _rows_by_shape(examples, shapes):
+        for index, groups in _rows_by_shape(examples, shapes, self.shares_prefixes):
             shape = shapes[index]
             mine = is_local(len(groups), shape, local_shards)
             rows = self._lay_out(
@@ -163,17 +172,20 @@ class PackedText(TrainingData):
         return sum(len(example.tokens) for example in examples)
 
     def _lay_out(self, groups: list[list[Example]], length: int) -> Rows:
-        return lay_out_rows(groups, length)
+        return lay_out_rows(groups, length, self.shares_prefixes(length))
 
 
-def _rows_by_shape(examples: list[Example], shapes: Sequence[RowShape]) -> Iterator[tuple[int, list[list[Example]]]]:
+def _rows_by_shape(
+    examples: list[Example], shapes: Sequence[RowShape], shares_prefixes: Callable[[int], bool]
+) -> Iterator[tuple[int, list[list[Example]]]]:
     """Each shape's index and its rows. Long rows are used only if an example needs one, and short ones fill them up."""
     for index in reversed(range(len(shapes))):
         shape = shapes[index]
         fits_shorter = max((shorter.length for shorter in shapes[:index]), default=0)
         if all(len(example.tokens) <= fits_shorter for example in examples):
             continue
-        groups = [[examples[member] for member in group] for group in group_into_rows(examples, shape.length)]
+        members = group_into_rows(examples, shape.length, shares_prefixes(shape.length))
+        groups = [[examples[member] for member in group] for group in members]
         last = max(row for row, group in enumerate(groups) if any(len(e.tokens) > fits_shorter for e in group))
         count = (last // shape.multiple + 1) * shape.multiple
         yield index, (groups + [[]] * count)[:count]

@@ -15,7 +15,7 @@ from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import Rows, common_prefix, lay_out, lexicographic_order
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.language_evaluation import references_of
-from doran_jax.tasks.packed_text import PackedText, entry_log_probs, score
+from doran_jax.tasks.packed_text import LONGEST_ROOMY_ROW, PackedText, entry_log_probs, score
 from doran_jax.tasks.questions import Question
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.task import REFERENCE, Evaluation
@@ -55,13 +55,18 @@ class PackedPairs(PackedText):
     def lengths(self) -> np.ndarray:
         return np.array([len(self._pair(index).tokens) for index in range(len(self.corpus) // 2)])
 
+    @property
+    def _share(self) -> bool:
+        return self.shares_prefixes(0)
+
     def first_example(self) -> str:
         chosen, rejected = self._pair(0).sides
         return f"{self._marked(chosen)}\nIt is preferred to:\n{self._marked(rejected)}"
 
     def _pair(self, index: int) -> Pair:
         chosen, rejected = self.corpus[2 * index], self.corpus[2 * index + 1]
-        added = len(rejected.tokens) - common_prefix(chosen, rejected)
+        shared = common_prefix(chosen, rejected) if self._share else 0
+        added = len(rejected.tokens) - shared
         return Pair(np.pad(chosen.tokens, (0, added), constant_values=-1 - index), (chosen, rejected))
 
     def _take(self, indices: np.ndarray) -> list[Any]:
@@ -75,7 +80,7 @@ class PackedPairs(PackedText):
         rows = []
         for row, pairs in enumerate(groups):
             sides = [side for pair in pairs for side in pair.sides]
-            packed, _ = lay_out(sides, [lexicographic_order(sides)], length)
+            packed, _ = lay_out(sides, [lexicographic_order(sides)], length, self._share)
             rows.append(packed.rows)
             for index, (_, entries) in enumerate(packed.entries):
                 replies[row, index // 2, index % 2, entries] = True
@@ -89,7 +94,8 @@ class PreferenceTask(LanguageTask):
     has_reference = True
 
     def _packed(self, corpus: Corpus) -> PackedText:
-        return PackedPairs(corpus, self._tokenizer, batch_size=self.config.batch_size, beta=self.config.dpo.beta)
+        config, share = self.config, self.pretrained.arch.shares_prefixes(2 * corpus.longest + LONGEST_ROOMY_ROW)
+        return PackedPairs(corpus, self._tokenizer, lambda _: share, batch_size=config.batch_size, beta=config.dpo.beta)
 
     @staticmethod
     def loss(model: Any, params: Tree, rows: Any) -> tuple[Array, dict[str, Array]]:

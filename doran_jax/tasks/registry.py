@@ -6,6 +6,7 @@ from typing import Any
 
 from doran_jax.config import Config, DataConfig, resolve
 from doran_jax.data.hub_datasets import HUB_PREFIX
+from doran_jax.data.images.pixels import crop_size
 from doran_jax.data.images.sources import TFDS_PREFIXES
 from doran_jax.data.text.dataset import holds_pairs
 from doran_jax.errors import UserError, require
@@ -13,7 +14,7 @@ from doran_jax.hub.pretrained import Pretrained
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.preference import PreferenceTask
 from doran_jax.tasks.task import Task
-from doran_jax.tasks.vision import VisionTask
+from doran_jax.tasks.vision import PROCESSOR_FILE, VisionTask
 
 TASKS: dict[str, type[Task]] = {"language": LanguageTask, "vision": VisionTask}
 
@@ -28,7 +29,9 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     arch = pretrained.arch
     on_pairs = pretrained.family.task == "language" and _has_pairs(config.data, metadata)
     require(not (on_pairs and data.train_on_prompt), "--data.train-on-prompt does not apply to preference pairs.")
-    config = resolve(config, arch.width, arch.heads, getattr(arch, "image_size", None), on_pairs)
+    is_vision = pretrained.family.task == "vision"
+    image_size = (crop_size(pretrained.source.json(PROCESSOR_FILE)) or arch.image_size) if is_vision else None
+    config = resolve(config, arch.width, arch.heads, image_size, on_pairs)
     return (PreferenceTask if on_pairs else TASKS[pretrained.family.task])(pretrained, config, metadata)
 
 

@@ -80,7 +80,7 @@ class VisionTask(Task):
 
     def new_weights(self) -> dict[str, Array]:
         classes = len(self.metadata["labels"])
-        return {"head/kernel": jnp.zeros((self.pretrained.arch.width, classes)), "head/bias": jnp.zeros(classes)}
+        return {"head/kernel": jnp.zeros((self.pretrained.arch.features, classes)), "head/bias": jnp.zeros(classes)}
 
     def check_training_source(self) -> None:
         classes = len(set(self._training_images.labels))
@@ -88,9 +88,9 @@ class VisionTask(Task):
 
     def training_data(self) -> ImageBatches:
         self.check_training_source()
-        loader = self._loader(self._training_images, self._training_part, cache=not self.preprocessing.crop)
+        loader = self._loader(self._training_images, self._training_part, cache=not self.config.data.augment)
         self._trained_digests = set(loader.pixel_digests)
-        return ImageBatches(loader, self.row_length, self.config.seed)
+        return ImageBatches(loader, self.row_length, self.config.seed if self.config.data.augment else None)
 
     def held_out_data(self) -> ImageLoader | None:
         chosen = None
@@ -163,7 +163,6 @@ class VisionTask(Task):
         write_json(folder / PROCESSOR_FILE, self.preprocessing.for_transformers())
         labels = self.metadata["labels"]
         return {
-            "architectures": ["ViTForImageClassification"],
             "id2label": dict(enumerate(labels)),
             "label2id": {name: id for id, name in enumerate(labels)},
         }

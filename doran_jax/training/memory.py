@@ -62,7 +62,9 @@ class MemoryModel:
     def estimate(self, rows: int, length: int, remat: bool, attention: str = "portable") -> dict[str, int]:
         """Bytes by purpose in training, for `rows` rows on each device."""
         saved = self._saved_by_a_layer(length, attention)
-        working = self._used_by_a_layer(length, attention)
+        in_mlp, in_mixer = self._used_by_a_layer(length, attention)
+        # The backward pass has let go of the MLP's activations by the time that it reaches attention.
+        working = max(in_mlp, in_mixer - self._saved_by_the_mlp)
         loss = self._used_by_the_loss(with_gradient=True)
         if remat:
             token = self.arch.depth * self._activation * self.arch.width + max(saved + working, loss)
@@ -72,22 +74,27 @@ class MemoryModel:
 
     def forward(self, rows: int, length: int) -> int:
         """The bytes of the activations in scoring."""
-        token = max(self._used_by_a_layer(length, "portable"), self._used_by_the_loss(with_gradient=False))
+        token = max(*self._used_by_a_layer(length, "portable"), self._used_by_the_loss(with_gradient=False))
         return int(rows * length * token)
 
     # From here on, in bytes for each token.
 
     def _saved_by_a_layer(self, length: int, attention: str) -> float:
         arch, operand, activation = self.arch, self._operand, self._activation
-        queries, keys = arch.heads * arch.head_size, arch.kv_heads * arch.head_size
-        by_head: float = operand * (queries + 2 * keys) + activation * queries
+        queries, keys, footprint = arch.heads * arch.head_size, arch.kv_heads * arch.head_size, arch.footprint
+        by_head: float = operand * (queries + 2 * keys) + activation * (queries + footprint.attention)
         if attention == "portable" and stores_weights(length):
             seen = [(band.stop - band.start, band.keys) for band in bands(length, length, self.is_text)]
             by_head += operand * arch.heads * sum(count * keys_seen for count, keys_seen in seen) / length
             # Each band but the last has its own copy of the keys and values that it sees.
             by_head += operand * 2 * keys * sum(keys_seen for _, keys_seen in seen[:-1]) / length
-        mlp = activation * arch.mlp_width * (2 if self.is_text else 1)
-        return 2 * activation * arch.width + (by_head + mlp) / self.mesh.shape["tensor"] + self._saved_for_training
+        by_head += footprint.recurrent_share * (activation * footprint.recurrent - by_head)
+        mixer = by_head / self.mesh.shape["tensor"]
+        return activation * footprint.residual + mixer + self._saved_by_the_mlp + self._saved_for_training
+
+    @property
+    def _saved_by_the_mlp(self) -> float:
+        return self._activation * self.arch.footprint.mlp / self.mesh.shape["tensor"]
 
     @functools.cached_property
     def _saved_for_training(self) -> float:
@@ -96,18 +103,22 @@ class MemoryModel:
         for path, kernel in self.emitted.items():
             if isinstance(kernel, LowRankKernel):
                 total += self._operand * sum(kernel.a.shape)
-                if kernel.gain is not None and not path.endswith(("/v/kernel", "/gate/kernel", "/up/kernel")):
+                if kernel.gain is not None and path.split("/")[-2] not in arch.footprint.kept_outputs:
                     total += self._activation * kernel.gain.size
         trains_kernels = any(path.startswith("layers_") for path in self.adapter.get("weights", {}))
         return total / arch.depth + trains_kernels * self._operand * (2 * arch.width + arch.mlp_width)
 
-    def _used_by_a_layer(self, length: int, attention: str) -> float:
+    def _used_by_a_layer(self, length: int, attention: str) -> tuple[float, float]:
+        """While its MLP runs, and while its attention or its recurrence does."""
         arch, tensor = self.arch, self.mesh.shape["tensor"]
-        mlp = 3 * self._activation * arch.mlp_width / tensor
-        if attention != "portable":  # A fused kernel holds no scores, but its mask is dense.
-            return 8 * arch.width + mlp + 3 * length
-        block = max(band.block * band.keys for band in bands(length, length, self.is_text)) / length
-        return 8 * arch.width + max(mlp, arch.heads * (8 * block + 16 * arch.head_size) / tensor)
+        always = 8 * arch.width
+        if attention == "portable":
+            block = max(band.block * band.keys for band in bands(length, length, self.is_text)) / length
+            mixer = arch.heads * (8 * block + 16 * arch.head_size)
+        else:  # A fused kernel holds no scores, but its mask is dense.
+            always, mixer = always + 3 * length, 0
+        mlp, mixer = 3 * self._activation * arch.mlp_width, max(mixer, arch.footprint.recurrent_working)
+        return always + mlp / tensor, always + mixer / tensor
 
     def _used_by_the_loss(self, with_gradient: bool) -> float:
         if not isinstance(self.arch, LlamaArchitecture):

@@ -37,15 +37,23 @@ def decode(contents: bytes, name: str) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def crop_size(processor: dict[str, Any]) -> int | None:
+    """If a preprocessor_config.json scales an image by its shorter side and takes the centre."""
+    size = processor.get("size")
+    crops = processor.get("do_center_crop") and isinstance(size, dict) and "shortest_edge" in size
+    return processor["crop_size"]["height"] if crops else None
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     size: int
     crop: bool
-    """Scale the shorter side to 256/224 of `size` and crop, rather than squash the image to a square."""
+    """Scale the shorter side to `margin` times `size` and crop, rather than squash the image to a square."""
     resample: int
     rescale: float
     mean: list[float]
     std: list[float]
+    margin: float = CROP_MARGIN
 
     @classmethod
     def of_checkpoint(cls, stored: dict[str, Any], size: int, crop: bool) -> "Preprocessing":
@@ -54,7 +62,10 @@ class Preprocessing:
         mean, std = (stored.get("image_mean", 0.5), stored.get("image_std", 0.5)) if normalised else (0.0, 1.0)
         rescale = stored.get("rescale_factor", 1 / 255) if stored.get("do_rescale", True) else 1.0
         mean, std = (np.broadcast_to(value, 3).tolist() for value in (mean, std))
-        return cls(size, crop, stored.get("resample", int(Image.Resampling.BILINEAR)), rescale, mean, std)
+        resample = stored.get("resample", int(Image.Resampling.BILINEAR))
+        if not (cropped := crop_size(stored)):
+            return cls(size, crop, resample, rescale, mean, std)
+        return cls(size, True, resample, rescale, mean, std, stored["size"]["shortest_edge"] / cropped)
 
     def for_transformers(self) -> dict[str, Any]:
         square = {"height": self.size, "width": self.size}
@@ -81,4 +92,4 @@ class Preprocessing:
 
     @property
     def _shorter_side(self) -> int:
-        return round(self.size * CROP_MARGIN)
+        return round(self.size * self.margin)

@@ -1,4 +1,7 @@
-"""Packs examples into rows as prefix trees, so that a shared prefix is computed once and little is padding."""
+"""Packs examples into rows as prefix trees, so that a shared prefix is computed once and little is padding.
+
+Without `share`, for a model that cannot branch, each example has slots of its own.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -30,13 +33,15 @@ class Packed(NamedTuple):
     """For each example, its row and the prediction entries of its supervised tokens."""
 
 
-def pack(examples: Sequence[Example], length: int, multiple: int = 1) -> Packed:
+def pack(examples: Sequence[Example], length: int, multiple: int = 1, share: bool = True) -> Packed:
     """The number of rows is rounded up to `multiple` with empty ones."""
-    groups = group_into_rows(examples, length)
-    return lay_out(examples, groups + [[]] * (-len(groups) % multiple), length)[0]
+    groups = group_into_rows(examples, length, share)
+    return lay_out(examples, groups + [[]] * (-len(groups) % multiple), length, share)[0]
 
 
-def lay_out(examples: Sequence[Example], groups: list[list[int]], length: int) -> tuple[Packed, np.ndarray]:
+def lay_out(
+    examples: Sequence[Example], groups: list[list[int]], length: int, share: bool = True
+) -> tuple[Packed, np.ndarray]:
     """One row for each group of indices, which are in lexicographic order. Also gives each example's last slot."""
     shape = (len(groups), length)
     rows = Rows(*np.zeros((5, *shape), np.int32), weights=np.zeros(shape, np.float32))  # type: ignore[misc]
@@ -44,25 +49,25 @@ def lay_out(examples: Sequence[Example], groups: list[list[int]], length: int) -
     entries: dict[int, tuple[int, np.ndarray]] = {}
     ends = np.zeros(len(examples), np.int32)
     for row, members in enumerate(groups):
-        own, ends[members] = _lay_out_row([examples[index] for index in members], Rows(*(f[row] for f in rows)))
+        own, ends[members] = _lay_out_row([examples[index] for index in members], Rows(*(f[row] for f in rows)), share)
         entries |= {index: (row, entry) for index, entry in zip(members, own, strict=True)}
     return Packed(rows, [entries[index] for index in range(len(examples))]), ends
 
 
-def lay_out_rows(groups: list[list[Example]], length: int) -> Rows:
+def lay_out_rows(groups: list[list[Example]], length: int, share: bool = True) -> Rows:
     """`lay_out` for groups of the examples themselves."""
     starts = itertools.accumulate(map(len, groups), initial=0)
     indices = [list(range(start, stop)) for start, stop in itertools.pairwise(starts)]
-    return lay_out(list(itertools.chain(*groups)), indices, length)[0].rows
+    return lay_out(list(itertools.chain(*groups)), indices, length, share)[0].rows
 
 
-def group_into_rows(examples: Sequence[Example], length: int) -> list[list[int]]:
+def group_into_rows(examples: Sequence[Example], length: int, share: bool = True) -> list[list[int]]:
     """Each row's examples, in lexicographic order.
 
     A row starts with the longest example left. It then takes the one that shares most with it, the longest of those,
     until one or two more can be chosen to fill it as nearly as possible.
     """
-    bundles, sizes, neighbours = _bundles(examples, length)
+    bundles, sizes, neighbours = _bundles(examples, length, share)
     left, groups = np.ones(len(bundles), bool), []
     while left.any():
         members, shared, room = [], np.zeros(len(bundles), int), length
@@ -100,7 +105,7 @@ def lexicographic_order(examples: Sequence[Example]) -> list[int]:
     return sorted(range(len(examples)), key=lambda index: examples[index].tokens.astype(">u4").tobytes())
 
 
-def _bundles(examples: Sequence[Example], length: int) -> tuple[list[list[int]], np.ndarray, np.ndarray]:
+def _bundles(examples: Sequence[Example], length: int, share: bool) -> tuple[list[list[int]], np.ndarray, np.ndarray]:
     """Ties together examples that differ only at the very end, such as a question's choices, so no row splits them.
 
     Returns the bundles in sorted order, their sizes as trees, and the prefix that each shares with the one before.
@@ -108,7 +113,8 @@ def _bundles(examples: Sequence[Example], length: int) -> tuple[list[list[int]],
     order = lexicographic_order(examples)
     bundles, sizes, shared = [[order[0]]], [len(examples[order[0]].tokens)], [0]
     for previous, index in itertools.pairwise(order):
-        common, size = common_prefix(examples[previous], examples[index]), len(examples[index].tokens)
+        common = common_prefix(examples[previous], examples[index]) if share else 0
+        size = len(examples[index].tokens)
         if size - common <= BUNDLED_TOKENS and sizes[-1] + size - common <= length:
             bundles[-1].append(index)
             sizes[-1], shared[-1] = sizes[-1] + size - common, min(shared[-1], common)
@@ -134,12 +140,12 @@ def common_prefix(first: Example, second: Example) -> int:
     return int(differing[0]) if differing.size else size
 
 
-def _lay_out_row(examples: list[Example], row: Rows) -> tuple[list[np.ndarray], list[int]]:
+def _lay_out_row(examples: list[Example], row: Rows, share: bool) -> tuple[list[np.ndarray], list[int]]:
     """Writes sorted examples into one row, and returns each one's prediction entries and last slot."""
     parents, weights = np.zeros_like(row.sources), np.zeros_like(row.weights)
     path, used, supervised_slots, ends = np.zeros(0, int), 0, [], []
     for index, example in enumerate(examples):
-        shared = common_prefix(examples[index - 1], example) if index else 0
+        shared = common_prefix(examples[index - 1], example) if index and share else 0
         new = np.arange(used, used + len(example.tokens) - shared)
         path, used = np.concatenate([path[:shared], new]), used + len(new)
         row.tokens[path], row.positions[path], row.subtree_end[path] = example.tokens, np.arange(len(path)), used

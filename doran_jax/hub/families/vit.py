@@ -21,7 +21,10 @@ DEFAULTS: dict[str, Any] = {
 
 
 def architecture(stored: dict[str, Any]) -> ViTArchitecture:
-    config = DEFAULTS | stored
+    return ViTArchitecture(**encoder_settings(DEFAULTS | stored))
+
+
+def encoder_settings(config: dict[str, Any]) -> dict[str, Any]:
     width, heads = config["hidden_size"], config["num_attention_heads"]
     require_implemented(config, "hidden_act", "gelu")
     require_implemented(config, "num_channels", 3)
@@ -30,27 +33,26 @@ def architecture(stored: dict[str, Any]) -> ViTArchitecture:
         require_implemented(config, key, 0.0)
     for key in ("image_size", "patch_size"):
         require_implemented(config, key, int(np.max(config[key])))
-    return ViTArchitecture(
-        depth=config["num_hidden_layers"],
-        width=width,
-        mlp_width=config["intermediate_size"],
-        heads=heads,
-        kv_heads=heads,
-        head_size=width // heads,
-        norm_epsilon=config["layer_norm_eps"],
-        image_size=config["image_size"],
-        patch_size=config["patch_size"],
-        qkv_bias=config["qkv_bias"],
-    )
+    return {
+        "depth": config["num_hidden_layers"],
+        "width": width,
+        "mlp_width": config["intermediate_size"],
+        "heads": heads,
+        "kv_heads": heads,
+        "head_size": width // heads,
+        "norm_epsilon": config["layer_norm_eps"],
+        "image_size": config["image_size"],
+        "patch_size": config["patch_size"],
+        "qkv_bias": config["qkv_bias"],
+    }
 
 
-FAMILY = Family(
+VIT = Family(
     task="vision",
     model_types=("vit",),
     model=ViT,
     architecture=architecture,
-    example_input=lambda arch: np.zeros((1, arch.image_size, arch.image_size, 3), np.float32),
-    head=("head/kernel", "head/bias"),
+    export_settings={"architectures": ["ViTForImageClassification"]},
     renames=(
         (r"^class_token$", "vit.embeddings.cls_token"),
         (r"^positions$", "vit.embeddings.position_embeddings"),
@@ -74,3 +76,4 @@ FAMILY = Family(
         (r"\.mlp\.fc2\.", ".output.dense."),
     ),
 )
+FAMILIES = [VIT]
