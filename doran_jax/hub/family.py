@@ -32,6 +32,8 @@ class Family:
     """From that name to the one in checkpoints, where they differ."""
     interleaving: Callable[[Any, str], int] = lambda arch, name: 1
     """How many times the parts of a fused matrix take turns."""
+    applies: Callable[[dict[str, Any]], bool] = lambda config: True
+    """For a model type whose names depend on its config.json, and which is therefore several families."""
     is_multimodal: bool = False
     """Its checkpoints also hold an image encoder, which is neither loaded nor adapted, and which merging keeps."""
     export_settings: Mapping[str, Any] = field(default_factory=dict)

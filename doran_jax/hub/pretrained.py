@@ -44,13 +44,11 @@ class Pretrained:
     def __init__(self, name: str, revision: str | None = None, quantize: str | None = None) -> None:
         self.source = Source.find(name, revision)
         self.config = self.source.json("config.json")
-        kind, known = self.config.get("model_type", ""), families.by_model_type()
-        require(kind in known, f"{name} has model_type {kind!r}; implemented: {', '.join(known)}.")
+        self.family = families.family_of(self.config, name)
         require(quantize in (None, "nf4", "int8"), f"quantize is {quantize!r}; choose nf4 or int8.")
         self.stored_quantization = stored = bitsandbytes.stored_kind(self.config, name)
         require(not stored or quantize in (None, stored), f"{name} is already in {stored}. Leave out --quantize.")
         self.quantization = stored or quantize
-        self.family = known[kind]
         self.arch: Any = self.family.architecture(self.config)
 
     def setting(self, key: str) -> Any:

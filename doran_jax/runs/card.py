@@ -99,6 +99,7 @@ def _loading(run: Run, kind: str) -> str:
         arguments += ["config=transformers.AutoConfig.from_pretrained(name),", "ignore_mismatched_sizes=True,"]
     if config.quantize and not run.task.pretrained.stored_quantization:
         settings = BITSANDBYTES[config.quantize].format(dtype=config.dtype)
+        settings += "" if is_text else ', llm_int8_skip_modules=["classifier"]'
         arguments.append(f"quantization_config=transformers.BitsAndBytesConfig({settings}),")
     base = "\n    ".join([f"base = {loader}(", *arguments]) + "\n)"
     return f"import peft\nimport transformers\n\n{name}\n{base}\nmodel = peft.PeftModel.from_pretrained(base, name)\n"

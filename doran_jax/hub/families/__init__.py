@@ -1,13 +1,16 @@
 """The models that can be loaded. Each file here lists its own in `FAMILIES`, and is found without being named."""
 
-import functools
 import importlib
 import pkgutil
+from typing import Any
 
+from doran_jax.errors import require
 from doran_jax.hub.family import Family
 
 
-@functools.cache
-def by_model_type() -> dict[str, Family]:
+def family_of(config: dict[str, Any], name: str) -> Family:
     modules = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
-    return {kind: family for module in modules for family in module.FAMILIES for kind in family.model_types}
+    families: list[Family] = [family for module in modules for family in module.FAMILIES]
+    kind, known = config.get("model_type", ""), sorted({kind for family in families for kind in family.model_types})
+    require(kind in known, f"{name} has model_type {kind!r}; implemented: {', '.join(known)}.")
+    return next(family for family in families if kind in family.model_types and family.applies(config))
