@@ -19,6 +19,8 @@ from doran_jax.data.text.corpus import Corpus
 from doran_jax.data.text.encoding import Encoder
 from doran_jax.data.text.records import read_records
 
+FUSED = {"q": ("qkv_proj", "in_proj_qkv"), "gate": ("gate_up_proj", "in_proj_z"), "o": ("out_proj",)}
+"""What Phi and Qwen3.5 call the same matrices."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -37,10 +39,13 @@ class Job:
     sort: bool = True
     compile: bool = False
     dtype: str = "bfloat16"
+    quantize: str | None = None
+    """Only nf4."""
 
 
 def with_dora(model, job, **options):
-    targets = [f"{target}_proj" for target in job.targets]
+    names = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+    targets = sorted(names & {name for target in job.targets for name in (f"{target}_proj", *FUSED.get(target, ()))})
     config = peft.LoraConfig(r=job.rank, lora_dropout=job.dropout, use_dora=True, target_modules=targets, **options)
     # A bfloat16 adapter is PEFT's fastest, though its default, like ours, is float32.
     model = peft.get_peft_model(model.to(DEVICE), config, autocast_adapter_dtype=False).train()
@@ -54,7 +59,9 @@ def padded(sequences):
 
 def text(job):
     """The model, and a function that accumulates one step's gradient and counts its work."""
-    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype), job)
+    nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": job.dtype}
+    options = {"quantization_config": transformers.BitsAndBytesConfig(**nf4)} if job.quantize else {}
+    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, **options), job)
     data = DataConfig(max_length=job.max_length, train_on_prompt=job.train_on_prompt)
     encoder = Encoder(transformers.AutoTokenizer.from_pretrained(job.model), "alpaca", data)
     corpus = Corpus(encoder.encode(read_records(job.data)))

@@ -12,11 +12,14 @@ import tyro
 from benchmarks import inference, training, workloads
 from benchmarks.measure import run, train
 from benchmarks.training import Workload
+from doran_jax.config import PROJECTIONS
 
 Case = Literal[
     "mixture", "long", "vision", "evaluate", "generate", "overhead",
     "response-only", "seven-targets", "rank-8", "rank-128", "wide", "waiting", "first-step", "one-long-row",
+    "nf4", "gemma3", "smollm3", "phi3", "qwen3_5",
 ]  # fmt: skip
+DEFAULT_ADAPTER = {"targets": PROJECTIONS, "rank": 8, "dropout": 0}
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,13 @@ class Options:
     model: str = "HuggingFaceTB/SmolLM2-135M"
     vision_model: str = "google/vit-base-patch16-224-in21k"
     dtype: str = "bfloat16"
-    """Of both sides in training. On a CPU with no bfloat16 instructions, float32 is the peer's best."""
+    """Of both sides in training."""
+    peer_dtype: str | None = None
+    """Where the peer's best is another: on a CPU with no bfloat16 instructions, float32."""
+    batch_size: int = 32
+    """Of the cases with short rows of text."""
+    micro_batches: tuple[int, ...] = (2, 4, 8)
+    """What the peer may choose from in those cases."""
     steps: int = 9
     """Enough that the median is not moved by the step that compiles a half-filled micro-batch."""
     rounds: int = 2
@@ -43,7 +52,9 @@ class Options:
 class Benchmark:
     def __init__(self, options, scratch):
         self.options, self.scratch = options, scratch
-        self.mixture = Workload(options.model, self.rows("train", 2000), dtype=options.dtype)
+        self.types = {"dtype": options.dtype, "peer_dtype": options.peer_dtype}
+        sizes = {"batch_size": options.batch_size, "micro_batches": options.micro_batches}
+        self.mixture = Workload(options.model, self.rows("train", 2000), **sizes, **self.types)
 
     def rows(self, split, count):
         rows = workloads.commonsense_rows(self.options.commonsense, split, count)
@@ -58,20 +69,18 @@ class Benchmark:
             images = (
                 options.images.resolve() if options.images else workloads.noise_images(self.scratch / "images", 160)
             )
-            return Workload(options.vision_model, images, rank=8, dropout=0, unit="examples", dtype=options.dtype)
-        if case == "wide":
-            model = workloads.random_model(
-                self.scratch / "wide", workloads.llama_shape(2048, 5632, 2, 16) | {"tie_word_embeddings": True}
-            )
-            return like(
-                model=model,
-                data=workloads.write(self.scratch / "made-up.jsonl", workloads.commonsense_rows(None, "", 500)),
-            )
+            return Workload(options.vision_model, images, rank=8, dropout=0, unit="examples", **self.types)
+        if case in workloads.RANDOM_MODELS:
+            model = workloads.random_model(self.scratch / case, workloads.RANDOM_MODELS[case])
+            data = workloads.write(self.scratch / "made-up.jsonl", workloads.commonsense_rows(None, "", 500))
+            return like(model=model, data=data, **({} if case == "wide" else DEFAULT_ADAPTER))
+        if case == "nf4":
+            return like(quantize="nf4", **DEFAULT_ADAPTER)
         like = functools.partial(like, micro_batches=(self.mixture_micro_batch,))
         return {
             "mixture": like(),
             "response-only": like(train_on_prompt=False),
-            "seven-targets": like(targets=("q", "k", "v", "o", "gate", "up", "down")),
+            "seven-targets": like(targets=PROJECTIONS),
             "rank-8": like(rank=8),
             "rank-128": like(rank=128),
         }[case]
@@ -143,6 +152,8 @@ class Benchmark:
                 rounds = options.rounds if case in ("mixture", "long", "vision") else 1
                 settings = options.steps, rounds, ceiling, options.try_compile
                 training.compare(self.workload(case), *settings, other_recipes=case == "mixture")
+                if case == "nf4":
+                    training.against_16_bits(self.workload(case), options.steps, rounds)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One training workload through `doran train` and through PEFT, in turns."""
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -23,11 +24,13 @@ class Workload:
     """What the peer may choose from."""
     unit: str = "tokens"
     dtype: str = "bfloat16"
+    peer_dtype: str | None = None
+    quantize: str | None = None
 
     def flags(self):
         return [
             *("--model", self.model, "--data.train", self.data, "--batch-size", self.batch_size),
-            *("--dtype", self.dtype),
+            *("--dtype", self.dtype, "--quantize", self.quantize),
             *("--adapter.rank", self.rank, "--adapter.dropout", self.dropout, "--adapter.targets", *self.targets),
             *("--data.max-length", self.max_length, *["--data.train-on-prompt"] * self.train_on_prompt),
         ]
@@ -35,7 +38,8 @@ class Workload:
     def peer(self, steps, micro_batches, *overrides):
         flags = [str(flag).replace("adapter.", "").replace("data.train-", "train-") for flag in self.flags()]
         flags = [flag.replace("--data.train", "--data").replace("--data.", "--") for flag in flags]
-        options = ["--steps", steps, "--micro-batches", *micro_batches, *overrides]
+        options = ["--steps", steps, "--micro-batches", *micro_batches, "--dtype", self.peer_dtype or self.dtype]
+        options += overrides
         return run("benchmarks.peer", *flags, *options, env=SAME_ALLOCATOR)
 
 
@@ -65,6 +69,15 @@ def one_long_row(workload, with_long_row, steps):
         metrics = train(*workload.flags(), "--data.train", data, "--steps", steps)[1]
         seconds.append(statistics.median(row["seconds"] for row in metrics[1:]))
     print(f"  a step takes {seconds[0]:.2f} s, and {seconds[1] / seconds[0]:.2f}x that with one long row", flush=True)
+
+
+def against_16_bits(workload, steps, rounds):
+    """Our speed on a quantized base, beside ours without."""
+    sides = {kind: Side(f"doran train --quantize {kind}", workload.unit) for kind in (None, workload.quantize)}
+    for _, kind in itertools.product(range(rounds), sides):
+        finished, metrics = train(*workload.flags(), "--quantize", kind, "--steps", steps)
+        sides[kind].add(finished, metrics[1:])
+    print(*sides.values(), f"  {sides[workload.quantize].rate / sides[None].rate:.2f}x the speed", sep="\n", flush=True)
 
 
 def compare(workload, steps, rounds, ceiling, try_compile=False, other_recipes=False):

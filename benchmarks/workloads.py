@@ -75,7 +75,27 @@ SHAPES = {
     "7b": LLAMA_7B,
     "13b": llama_shape(5120, 13824, 40, 40),
     "70b": llama_shape(8192, 28672, 80, 64) | {"num_key_value_heads": 8},
+    "gemma3-4b": llama_shape(2560, 10240, 34, 8)
+    | {"model_type": "gemma3_text", "vocab_size": 262208, "num_key_value_heads": 4, "sliding_window": 1024},
+    "smollm3-3b": {"model_type": "smollm3"},
+    "phi4-mini": llama_shape(3072, 8192, 32, 24)
+    | {"model_type": "phi3", "vocab_size": 200064, "num_key_value_heads": 8, "tie_word_embeddings": True}
+    | {"partial_rotary_factor": 0.75, "max_position_embeddings": 131072}
+    | {"rope_scaling": {"type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}},
+    "qwen3_5-4b": llama_shape(2560, 9216, 32, 16)
+    | {"model_type": "qwen3_5_text", "vocab_size": 248320, "tie_word_embeddings": True},
 }
+"""What is not given is transformers' default. Phi's RoPE factors are made up, since they change no shape."""
+NARROW = llama_shape(1024, 3584, 4, 8) | {"vocab_size": 8192, "tie_word_embeddings": True, "num_key_value_heads": 2}
+NARROW |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+RANDOM_MODELS = {
+    "wide": llama_shape(2048, 5632, 2, 16) | {"tie_word_embeddings": True},
+    "gemma3": NARROW | {"model_type": "gemma3_text", "sliding_window_pattern": 4, "sliding_window": 512},
+    "smollm3": NARROW | {"model_type": "smollm3"},
+    "phi3": NARROW | {"model_type": "phi3", "partial_rotary_factor": 0.75},
+    "qwen3_5": NARROW | {"model_type": "qwen3_5_text", "linear_num_value_heads": 16},
+}
+"""With four layers, the vocabulary is cut too, so that the head is about the share of the work that it really is."""
 
 
 def random_model(folder: Path, config: dict) -> Path:
