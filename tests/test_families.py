@@ -1,13 +1,16 @@
-"""Every family of language models, against transformers and PEFT."""
+"""Every family of models, against transformers and PEFT."""
 
 import json
 
+import jax
 import numpy as np
 import oracle
 import pytest
 import safetensors.numpy
 import tiny
 import torch
+import transformers
+from PIL import Image
 from tiny import PROMPTS, STOPS
 
 import doran_jax
@@ -71,8 +74,6 @@ def model_of(tmp_path_factory):
 
 
 def reference(folder):
-    import transformers
-
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
@@ -174,3 +175,42 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(kind, settings, tm
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | settings))
     with pytest.raises(UserError, match="mscale" if kind == "qwen3" else next(iter(settings))):
         Pretrained(str(tmp_path))
+
+
+@pytest.mark.parametrize("swiglu", [False, True], ids=["gelu", "swiglu"])
+def test_dinov2_with_its_preprocessing_gradient_and_exports(swiglu, vision_flags, photos, tmp_path, monkeypatch):
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "image_size": 20, "patch_size": 4}
+    config = transformers.Dinov2Config(**shape, mlp_ratio=2, use_swiglu_ffn=swiglu)
+    backbone, folder = tiny.randomise(transformers.Dinov2Model(config), seed=0).eval(), tmp_path / "model"
+    backbone.save_pretrained(folder)
+    processor = transformers.BitImageProcessorPil(size={"shortest_edge": 15}, crop_size={"height": 12, "width": 12})
+    processor.save_pretrained(folder)
+    changes = ["--model", folder, "--steps", 3, "--eval.every", 0, "--adapter.targets", "q", "v", "up", "down"]
+    tiny.doran("train", *vision_flags, *changes, *["--quantize", "nf4"] * swiglu, "--workdir", tmp_path / "run")
+
+    monkeypatch.chdir(tmp_path)
+    Image.open(photos / "test/red/0.png").save("image.jpg")
+    pixels = processor(Image.open("image.jpg"), return_tensors="pt").pixel_values
+    hidden = backbone(pixels).last_hidden_state.detach()
+    features = tiny.logits(*load_model(str(folder)), pixels.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(features, torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], 1), atol=1e-4)
+
+    run = doran_jax.load_run("run")
+    for kind in ("merged", "peft"):
+        tiny.doran("export", "--run", "run", "--format", kind, "--out", kind)
+        exported = oracle.run_card(tmp_path / kind, folder)
+        probability = tiny.torch_logits(exported, pixels)
+        assert torch.tensor(probability).softmax(1).max() == pytest.approx(
+            run.predict(["image.jpg"])[0]["probability"], abs=1e-4
+        )
+
+    if not swiglu:
+        again = oracle.imported(folder, "peft")
+
+        def first_logit(adapter, base):
+            params = doran_jax.attach(base, adapter, again.adapter_config)
+            return again.model.apply({"params": params}, pixels.permute(0, 2, 3, 1).numpy())[0, 0]
+
+        exported.requires_grad_()(pixels).logits[0, 0].backward()
+        gradient = jax.jit(jax.grad(first_logit))(again.adapter, again.base)
+        oracle.assert_leaves_match(again, gradient, exported, lambda parameter: parameter.grad, atol=1e-4)
