@@ -28,9 +28,10 @@ def main(folder, images, scratch):
         doran(["export", "--run", folder, "--format", kind, "--out", f"{scratch}/{kind}", "--dtype", "float32"])
     if images:
         kind, options = transformers.AutoModelForImageClassification, {"interpolate_pos_encoding": True}
+        is_own_size = "data.image_size" in run.folder.read_record().get("defaulted", [])
         settings, processor = (
             run.task.preprocessing,
-            transformers.AutoImageProcessor.from_pretrained(f"{scratch}/merged"),
+            transformers.AutoImageProcessor.from_pretrained(name if is_own_size else f"{scratch}/merged"),
         )
         pixels = np.stack([settings.pixels(decode(open(image, "rb").read(), image)) for image in images])  # noqa: SIM115
         ours_in = ((pixels * settings.rescale - settings.mean) / settings.std).astype(np.float32)
@@ -38,7 +39,8 @@ def main(folder, images, scratch):
         base = kind.from_pretrained(
             name, config=transformers.AutoConfig.from_pretrained(f"{scratch}/peft"), dtype=torch.float32
         )
-        untuned = base.vit(theirs_in, **options).last_hidden_state[:, 0]
+        hidden = base.base_model(theirs_in, **options).last_hidden_state
+        untuned = torch.cat([hidden[:, 0], hidden[:, 1:].mean(1)], dim=1)[:, : run.model.arch.features]
     else:
         kind, options = transformers.AutoModelForCausalLM, {}
         theirs_in = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids

@@ -159,7 +159,7 @@ class OptimConfig(Section):
     prefix = "optim."
 
     learning_rate: NonNegative[float] | None = None
-    """The peak rate. The default depends on the model family and the method."""
+    """The peak rate. The default depends on the task, the method and the model's width."""
     schedule: Literal["linear", "cosine", "constant"] | None = None
     """After the warm-up. Default: linear for text, otherwise cosine."""
     warmup_steps: NonNegative[int] | None = None

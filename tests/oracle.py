@@ -56,7 +56,7 @@ def assert_leaves_match(run, tree, theirs, value_of, atol):
 
 def assert_loss_and_gradient_match(run, theirs, atol=1e-5, lengths=(16, 11, 16, 5)):
     """Ours on packed rows that share a prefix, and theirs on one sequence to a row."""
-    sequences = [row[:length] for row, length in zip(tiny.tokens(4, 80), lengths, strict=True)]
+    sequences = [row[:length] for row, length in zip(tiny.tokens(4, max(lengths)), lengths, strict=True)]
     sequences[1][:7] = sequences[0][:7]
     length = 2 * max(lengths)
     examples = [Example(tokens, np.arange(len(tokens)) > 0) for tokens in sequences]

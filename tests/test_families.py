@@ -86,10 +86,10 @@ def test_logits(name, model_of):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_packed_loss_and_gradient(name, model_of, tmp_path):
-    """The rows cross a chunk of the delta rule, and mix examples on either side of LongRoPE's switch."""
+    """The rows cross a segment and chunks of the delta rule, and mix examples on either side of LongRoPE's switch."""
     targets = r"(?!.*vision).*\.(\w+_proj|in_proj_qkv|in_proj_z)"
     theirs = oracle.peft_model(reference(model_of(name)), tmp_path, use_dora=True, target_modules=targets)
-    oracle.assert_loss_and_gradient_match(oracle.imported(model_of(name), tmp_path), theirs, 1e-4, (70, 36, 37, 9))
+    oracle.assert_loss_and_gradient_match(oracle.imported(model_of(name), tmp_path), theirs, 1e-4, (150, 36, 37, 70))
 
 
 @pytest.mark.parametrize("beams", [1, 4])

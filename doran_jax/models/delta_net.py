@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,8 @@ from doran_jax.models.llama import Layer, Llama, LlamaArchitecture, RMSNorm, gat
 from doran_jax.models.settings import Compute, Footprint
 from doran_jax.ops.backend import activation_type, wide
 from doran_jax.ops.delta_rule import CHUNK, delta_rule
+
+SEGMENT = 4 * CHUNK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +45,12 @@ class HybridArchitecture(LlamaArchitecture):
     @property
     def footprint(self) -> Footprint:
         values = self.value_heads * self.value_size
-        by_chunk = self.value_heads * (4 * CHUNK + self.key_size * self.value_size // CHUNK)
+        matrices = values * self.key_size
         return super().footprint._replace(
             recurrent_share=sum(self.recurrent) / self.depth,
-            recurrent=self.channels + 2 * values,
-            recurrent_working=4 * (2 * self.channels + 4 * values + by_chunk),
+            recurrent=2 * self.channels + 3 * values + 2 * matrices // SEGMENT,
+            recurrent_working=4 * (8 * self.channels + 24 * values + 7 * matrices // CHUNK),
+            recurrent_span=SEGMENT,
         )
 
 
@@ -96,33 +99,51 @@ class DeltaNet(nn.Module):
         bias = self.param("time_step_bias", nn.initializers.ones, (arch.value_heads,))
         log_decay = -jnp.exp(log_rate) * jax.nn.softplus(project("time_step", arch.value_heads) + bias)
         strength = jax.nn.sigmoid(project("strength", arch.value_heads).astype(log_decay.dtype))
-        out, end = _mix(arch, inputs, weights, log_decay, strength, positions, counts, start)
+        is_real = jnp.arange(positions.shape[1]) < counts[:, None]
+        end, out = _mix(arch, weights, start, Tokens(inputs, log_decay, strength, positions, is_real))
         out = gated("silu", project("gate", values).reshape(out.shape), RMSNorm(arch.norm_epsilon, name="norm")(out))
         return Dense(arch.width, False, dtype, name="o")(out.reshape(len(x), values)), state and end
 
 
-@functools.partial(jax.checkpoint, static_argnums=0)  # What it would keep is several times its inputs.
-def _mix(
-    arch: HybridArchitecture,
-    inputs: Float[Array, "sequences tokens channels"],
-    weights: Float[Array, "channels 1 taps"],
-    log_decay: Float[Array, "sequences tokens heads"],
-    strength: Float[Array, "sequences tokens heads"],
-    positions: Int[Array, "sequences tokens"],
-    counts: Int[Array, " sequences"],
-    state: State,
-) -> tuple[Float[Array, "sequences tokens heads value"], State]:
+class Tokens(NamedTuple):
+    """What the recurrence reads. Zeros stand for padding, which leaves the state as it is."""
+
+    inputs: Float[Array, "sequences tokens channels"]
+    log_decay: Float[Array, "sequences tokens heads"]
+    strength: Float[Array, "sequences tokens heads"]
+    positions: Int[Array, "sequences tokens"]
+    is_real: Bool[Array, "sequences tokens"]
+
+
+def _mix(arch: HybridArchitecture, weights: Array, state: State, tokens: Tokens) -> tuple[State, Array]:
+    """A segment at a time, each recomputed in the backward pass: what it would keep is 50 times its inputs."""
+    segment = jax.checkpoint(functools.partial(_mix_segment, arch, weights))
+    sequences, length = tokens.positions.shape
+    if length <= SEGMENT:
+        return segment(state, tokens)
+
+    def in_segments(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0), (0, -length % SEGMENT)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(sequences, -1, SEGMENT, *x.shape[2:]).swapaxes(0, 1)
+
+    state, out = jax.lax.scan(segment, state, jax.tree.map(in_segments, tokens))
+    return state, out.swapaxes(0, 1).reshape(sequences, -1, *out.shape[3:])[:, :length]
+
+
+def _mix_segment(
+    arch: HybridArchitecture, weights: Float[Array, "channels 1 taps"], state: State, tokens: Tokens
+) -> tuple[State, Float[Array, "sequences tokens heads value"]]:
+    inputs, log_decay, strength, positions, is_real = tokens
     history = jnp.concatenate([state.recent, inputs], axis=1)
     keys = arch.key_heads * arch.key_size
     q, k, v = jnp.split(jax.nn.silu(_convolve(history, weights[:, 0], positions)), [keys, 2 * keys], axis=-1)
     q, k = (_unit_heads(x, arch) for x in (q, k))
     v = v.reshape(*positions.shape, arch.value_heads, arch.value_size)
-    is_real: Bool[Array, "sequences tokens"] = jnp.arange(positions.shape[1]) < counts[:, None]
     gates = log_decay * is_real[..., None], strength * is_real[..., None]
     starts = (positions == 0) & is_real
     out, matrix = delta_rule(q * arch.key_size**-0.5, k, v, *gates, starts, state.matrix, inputs.dtype)
-    recent = jax.vmap(lambda row, count: jax.lax.dynamic_slice_in_dim(row, count, arch.taps - 1))(history, counts)
-    return out.astype(inputs.dtype), State(recent, matrix)
+    recent = jax.vmap(lambda row, real: jax.lax.dynamic_slice_in_dim(row, real.sum(), arch.taps - 1))(history, is_real)
+    return State(recent, matrix), out.astype(inputs.dtype)
 
 
 def _convolve(history: Array, weights: Float[Array, "channels taps"], positions: Array) -> Array:

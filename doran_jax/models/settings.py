@@ -18,7 +18,8 @@ class Footprint(NamedTuple):
     """Of the layers, which keep `recurrent` in place of all that attention keeps."""
     recurrent: int = 0
     recurrent_working: int = 0
-    """In bytes: what such a layer uses while it runs."""
+    """In bytes: what such a layer uses while it runs, for each of up to `recurrent_span` tokens of a row."""
+    recurrent_span: int = 0
 
 
 @dataclass(frozen=True)

@@ -117,8 +117,8 @@ class MemoryModel:
             mixer = arch.heads * (8 * block + 16 * arch.head_size)
         else:  # A fused kernel holds no scores, but its mask is dense.
             always, mixer = always + 3 * length, 0
-        mlp, mixer = 3 * self._activation * arch.mlp_width, max(mixer, arch.footprint.recurrent_working)
-        return always + mlp / tensor, always + mixer / tensor
+        recurrence = arch.footprint.recurrent_working * min(arch.footprint.recurrent_span / length, 1)
+        return always + 3 * self._activation * arch.mlp_width / tensor, always + max(mixer, recurrence) / tensor
 
     def _used_by_the_loss(self, with_gradient: bool) -> float:
         if not isinstance(self.arch, LlamaArchitecture):
