@@ -1,8 +1,6 @@
 """The same as `doran eval`."""
 
-import sys
-
-from doran_jax.cli import main
+from doran_jax.cli import program
 
 if __name__ == "__main__":
-    main(["eval", *sys.argv[1:]])
+    program("eval")

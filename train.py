@@ -1,8 +1,6 @@
 """The same as `doran train`."""
 
-import sys
-
-from doran_jax.cli import main
+from doran_jax.cli import program
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    program("train")

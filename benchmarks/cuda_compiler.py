@@ -20,6 +20,7 @@ from jax.experimental import topologies
 from benchmarks import workloads
 from benchmarks.roofline import Program, Rates
 from doran_jax.adapters.low_rank import cached_norms
+from doran_jax.adapters.masking import freeze
 from doran_jax.cli.flags import parse_config
 from doran_jax.data.text.packing import lay_out_rows
 from doran_jax.mesh import ROW_AXES, replicate
@@ -36,7 +37,7 @@ from doran_jax.tasks.registry import make_task
 from doran_jax.training.microbatch import peak_bytes
 from doran_jax.training.optimizer import ADAMW, hyperparams_at
 from doran_jax.training.sharding import on_devices
-from doran_jax.training.step import update_step
+from doran_jax.training.step import State, update_step
 from doran_jax.trees import by_path, map_by_path
 
 
@@ -98,7 +99,8 @@ def training(layout):
 
 def updating(layout):
     """The norms' gradient reads every adapted weight. It runs after the activations are freed."""
-    state, emitted = layout.placed(layout.state), shaped(layout, layout.emitted)
+    state = layout.placed(State(layout.adapter, jax.eval_shape(freeze(ADAMW).init, layout.adapter)))
+    emitted = shaped(layout, layout.emitted)
     weights = by_path(layout.placed(layout.base))
     weights |= shaped(layout, jax.eval_shape(cached_norms, weights, state.adapter))
     config, sums = layout.task.config, (np.float32(1),) * 2

@@ -1,3 +1,3 @@
-from doran_jax.cli import main
+from doran_jax.cli import program
 
-main()
+program()

@@ -3,6 +3,10 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
+
+is_program = False
+"""Whether the process is ours alone, so that no caller can want transformers' PyTorch models later."""
 
 
 @contextlib.contextmanager
@@ -14,3 +18,12 @@ def hidden(module: str) -> Iterator[None]:
     finally:
         if sys.modules[module] is None:
             del sys.modules[module]
+
+
+def import_transformers() -> Any:
+    """It looks for PyTorch once, and where it finds it, spends seconds on importing it for any config or tokenizer."""
+    with hidden("torch") if is_program else contextlib.nullcontext():
+        import transformers
+
+        transformers.is_torch_available()
+    return transformers

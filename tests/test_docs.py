@@ -14,7 +14,10 @@ def examples(page):
 def test_the_examples_pass_their_own_assertions(page, index, llama, trained):
     example = examples(page)[index]
     assert "assert " in example
-    exec(example.replace("HuggingFaceTB/SmolLM2-135M", str(llama)).replace("runs/chat", str(trained)), {"__name__": __name__})
+    exec(
+        example.replace("HuggingFaceTB/SmolLM2-135M", str(llama)).replace("runs/chat", str(trained)),
+        {"__name__": __name__},
+    )
 
 
 def test_the_example_sweep_has_the_runs_that_it_describes():

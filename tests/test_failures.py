@@ -111,5 +111,5 @@ def test_running_out_of_memory_after_all(flags, monkeypatch):
 
 def test_output_that_nobody_reads_ends_quietly():
     closed_pipe = "import os; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)"
-    process = tiny.spawn("kan", "--help", code=f"{closed_pipe}; from doran_jax.cli import main; main()")
+    process = tiny.spawn("kan", "--help", code=f"{closed_pipe}; from doran_jax.cli import program; program()")
     assert tiny.finish(process, succeeds=False) == "" and process.returncode == 141

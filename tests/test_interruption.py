@@ -88,7 +88,7 @@ def test_sigterm_and_ctrl_c_save_first(long_flags, undisturbed, tmp_path):
 
 
 NO_ROOM_AT_STEP_FOUR = """
-import resource
+import resource, sys
 from doran_jax.cli import main
 from doran_jax.training.checkpoints import Checkpoints
 

@@ -12,6 +12,7 @@ import oracle
 import pytest
 import tiny
 import trl
+from tiny import pairs
 
 import doran_jax
 from doran_jax import Config
@@ -19,18 +20,6 @@ from doran_jax.data.order import Batch
 from doran_jax.runs.reference import with_reference
 from doran_jax.tasks.registry import make_task
 from doran_jax.tasks.task import RowShape, TrainingLoss
-
-
-def pairs(count, start=0):
-    """The chosen reply is in digits, and the rejected one in letters. Some share their opening."""
-    return [
-        {
-            "prompt": f"Count {n}: ",
-            "chosen": f"{'= ' * (n % 2)}{n * 7 % 10}{n % 3}",
-            "rejected": "= " + "xyz"[: 1 + n % 3],
-        }
-        for n in range(start, start + count)
-    ]
 
 
 def user(text):

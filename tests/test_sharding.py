@@ -60,10 +60,12 @@ def test_every_mesh_follows_one_device_and_resumes_on_one(flags, sums, tmp_path)
     tiny.assert_trees_close(tiny.adapter_of(runs[2]), tiny.adapter_of(tmp_path / "one"), atol=1e-3)
 
 
-def test_bfloat16_and_vit_follow_one_device(flags, vision_flags, tmp_path):
+def test_bfloat16_vit_and_dpo_follow_one_device(flags, vision_flags, tmp_path):
     """In bfloat16, with dropout for text. The micro-batches are made equal, and with them the masks."""
     short = ["--dtype=bfloat16", "--steps=4", "--optim.learning-rate=0.005", "--data.eval=None"]
     commands = {"text": [*flags, *short, "--adapter.dropout=0.3"], "images": [*vision_flags, *short]}
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(16))
+    commands["pairs"] = [*flags, *short, f"--data.train={pairs}", "--adapter.method=parallel"]
     on_mesh = [
         [*map(str, command), *mesh_flags((1, 2, 2)), "--compute.rows=2", f"--workdir={tmp_path / name}"]
         for name, command in commands.items()
@@ -116,7 +118,7 @@ def llama_shape(folder, width, mlp_width, depth, heads):
 
 def test_the_compiled_step_never_gathers_all_layers_and_lowers_for_accelerators(tmp_path):
     arguments = ["--model", llama_shape(tmp_path, 4096, 11008, 12, 32), "--data.max-length", 512, "--mesh.fsdp", 8]
-    code = "from benchmarks.ahead_of_time import main; main()"
+    code = "from benchmarks.ahead_of_time import program; program()"
     figures = json.loads(tiny.finish(tiny.spawn(*arguments, "--batch-size", 8, devices=8, code=code)).splitlines()[-1])
     assert figures["lowered"] == ["tpu", "cuda", "tpu with splash"]
     assert figures["temporary_bytes"] < figures["layer_bytes"] / 2

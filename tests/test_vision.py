@@ -156,7 +156,7 @@ def test_a_config_that_omits_settings_means_what_it_does_in_transformers():
 
 def test_training_on_images_leaves_pytorch_unimported(vision_flags, tmp_path):
     """It would take a fifth of a ViT run's memory."""
-    code = "from doran_jax.cli import main; main(); import sys; assert 'torch' not in sys.modules"
+    code = "from doran_jax.cli import program; program(); import sys; assert 'torch' not in sys.modules"
     tiny.finish(tiny.spawn("train", *vision_flags, "--steps", 1, "--workdir", tmp_path, code=code))
 
 

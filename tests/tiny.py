@@ -165,6 +165,18 @@ def sums(count):
     return [{"prompt": f"What is {a} + {b}? ", "completion": str(a + b)} for a, b in pairs]
 
 
+def pairs(count, start=0):
+    """The chosen reply is in digits, and the rejected one in letters. Some share their opening."""
+    return [
+        {
+            "prompt": f"Count {n}: ",
+            "chosen": f"{'= ' * (n % 2)}{n * 7 % 10}{n % 3}",
+            "rejected": "= " + "xyz"[: 1 + n % 3],
+        }
+        for n in range(start, start + count)
+    ]
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -195,13 +207,7 @@ def refusal(*arguments):
     return str(stopped.value.code)
 
 
-# PyTorch is only the tests' oracle. Hidden from transformers, it does not add seconds to each start.
-WITHOUT_TORCH = """
-import importlib.util
-importlib.util.find_spec = lambda name, *a, find=importlib.util.find_spec: None if name == "torch" else find(name, *a)
-"""
-
-
+AS_PROGRAM = "import doran_jax.lazy; doran_jax.lazy.is_program = True\n"
 TRAIN_EACH = """
 import json, sys
 from doran_jax.cli import main
@@ -210,10 +216,10 @@ for flags in json.loads(sys.argv[1]):
 """
 
 
-def spawn(*arguments, devices=1, code="from doran_jax.cli import main; main()"):
+def spawn(*arguments, devices=1, code="from doran_jax.cli import program; program()"):
     """The command line, or other code, in a process of its own with simulated devices."""
     return subprocess.Popen(
-        [sys.executable, "-c", WITHOUT_TORCH + code, *map(str, arguments)],
+        [sys.executable, "-c", AS_PROGRAM + code, *map(str, arguments)],
         env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"},
         cwd=ROOT,
         stdout=subprocess.PIPE,

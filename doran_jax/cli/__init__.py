@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from doran_jax import lazy
 from doran_jax.cli.console import console
 
 COMMANDS = {
@@ -25,8 +26,14 @@ USAGE = "\n".join(
 )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    name, *flags = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+def program(*command: str) -> None:
+    """The entry point of a process."""
+    lazy.is_program = True
+    main([*command, *sys.argv[1:]])
+
+
+def main(arguments: Sequence[str]) -> None:
+    name, *flags = arguments or ["--help"]
     if name in ("-h", "--help"):
         print(USAGE)
         return

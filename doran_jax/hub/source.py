@@ -13,6 +13,7 @@ from huggingface_hub.utils import httpx, tqdm
 
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_json
+from doran_jax.lazy import import_transformers
 
 TOKENIZER_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
@@ -61,14 +62,14 @@ class Source:
         return read_json(path) if path.exists() else {}
 
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
         folder = self.folder(*TOKENIZER_FILES)
         names = ("tokenizer.json", "tokenizer.model", "vocab.json")
         require(any((folder / name).exists() for name in names), f"{self.name} has no tokenizer.json.")
         try:
             # Where mistral-common is installed, Mistral would get a class with no chat template and another interface.
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+            return import_transformers().AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, mistral_format=False
+            )
         except Exception as error:  # The tokenizers library raises nothing narrower.
             raise UserError(f"The tokenizer in {folder} cannot be read: {error}") from None
 

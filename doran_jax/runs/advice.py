@@ -59,7 +59,7 @@ def _least_bytes(layout: Layout, length: int, underestimate: float, settings: di
     except UserError:  # The mesh does not divide the model.
         return math.inf
     if "adapter.method" not in settings:
-        changed.state, changed.emitted = layout.state, layout.emitted
+        changed.adapter, changed.emitted = layout.adapter, layout.emitted
     length = settings.get("data.max_length", length)
     smallest = microbatch.choose({length: [1]}, changed.memory, 0, task.config.compute)
     training = microbatch.peak_bytes(smallest, changed.memory) * underestimate

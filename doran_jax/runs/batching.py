@@ -44,7 +44,7 @@ def traced_micro_step(layout: Layout, micro: MicroBatch, rows: Tree) -> jax.stag
     by_row, everywhere = (jax.NamedSharding(layout.devices, spec) for spec in (jax.P(ROW_AXES), jax.P()))
     rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), rows)
     changes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), layout.emitted)
-    changes |= layout.placed(transform.split_whole(layout.state.adapter)[1])
+    changes |= layout.placed(transform.split_whole(layout.adapter)[1])
     loss = TrainingLoss(task.loss, (task.model(micro.remat, micro.attention),))
     base = layout.placed(layout.base)
     with jax.set_mesh(layout.devices):

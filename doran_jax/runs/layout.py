@@ -8,14 +8,12 @@ import jax
 import numpy as np
 
 from doran_jax.adapters import transform
-from doran_jax.adapters.masking import count_trainable, freeze
+from doran_jax.adapters.masking import count_trainable
 from doran_jax.data.order import batch_indices
 from doran_jax.ops.capacity import Hardware
 from doran_jax.tasks.task import Task, TrainingData
 from doran_jax.training import microbatch, sharding
 from doran_jax.training.memory import MemoryModel
-from doran_jax.training.optimizer import ADAMW
-from doran_jax.training.step import State
 from doran_jax.trees import Tree, by_path, count_bytes
 
 SAMPLED_EXAMPLES = 512
@@ -43,27 +41,26 @@ class Layout:
         return sharding.on_devices(self.mesh)
 
     @functools.cached_property
-    def state(self) -> State:
-        """The shapes of the adapter and the optimizer."""
-        adapter = jax.eval_shape(self._new_adapter, self.base)
-        return State(adapter, jax.eval_shape(freeze(ADAMW).init, adapter))
+    def adapter(self) -> Tree:
+        """Its shapes."""
+        return jax.eval_shape(self._new_adapter, self.base)
 
     @functools.cached_property
     def emitted(self) -> dict[str, Any]:
         """The shapes of what the adapter computes in each step, by path."""
         emit = functools.partial(transform.emit, config=self.task.config.adapter)
-        return jax.eval_shape(emit, by_path(self.base), transform.split_whole(self.state.adapter)[0])
+        return jax.eval_shape(emit, by_path(self.base), transform.split_whole(self.adapter)[0])
 
     @functools.cached_property
     def memory(self) -> MemoryModel:
         arch, dtype = self.task.pretrained.arch, self.task.config.dtype
-        return MemoryModel(arch, dtype, self.mesh, self.base, self.state.adapter, self.emitted)
+        return MemoryModel(arch, dtype, self.mesh, self.base, self.adapter, self.emitted)
 
     @functools.cached_property
     def parameter_counts(self) -> dict[str, int]:
         sizes = {path: leaf.size for path, leaf in by_path(self.base).items()}
-        replaced = sum(sizes.get(path, 0) for path in self.state.adapter.get("weights", {}))
-        base, trainable = sum(sizes.values()), count_trainable(self.state.adapter)
+        replaced = sum(sizes.get(path, 0) for path in self.adapter.get("weights", {}))
+        base, trainable = sum(sizes.values()), count_trainable(self.adapter)
         return {"base": base, "trainable": trainable, "all": base + trainable - replaced}
 
     def placed(self, shapes: Tree) -> Tree:

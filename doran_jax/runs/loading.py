@@ -160,7 +160,7 @@ def open_run(path: str, adjust: Callable[[Config], Config], checkpoint: str = "l
     try:
         step = _step_named(checkpoint, folder)
         notes = checkpoints.read_notes(folder.checkpoints, step)
-        adapter = checkpoints.load_adapter(folder.checkpoints / str(step), layout.placed(layout.state.adapter))
+        adapter = checkpoints.load_adapter(folder.checkpoints / str(step), layout.placed(layout.adapter))
     except checkpoints.DamagedError as error:
         raise UserError(f"{error} Choose another --checkpoint, or repeat the training command to redo it.") from None
     if checkpoint == "last" and step < record["steps"] and not notes.get("stopped_early"):

@@ -48,7 +48,7 @@ def _figures(layout: Layout) -> dict[str, Any]:
     micros = [layout.micro_batch(part) for part in (data.length_classes() if data else [None])]
     micro = max(micros, key=lambda micro: peak_bytes(micro, layout.memory))
     groups: Counter[str] = Counter()
-    for path, leaf in trainable(layout.state.adapter).items():
+    for path, leaf in trainable(layout.adapter).items():
         groups[GROUPS.get(path.rpartition("/")[2], path.partition("/")[0])] += leaf.size
     memory = layout.memory.estimate(micro.rows, micro.length, micro.remat, micro.attention)
     longest = micros[-1].length

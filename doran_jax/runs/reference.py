@@ -25,6 +25,6 @@ def with_reference(params: Tree, base: Tree, layout: Layout, folder: RunFolder |
         return params
     if not (folder and config.init_from):
         return params | {REFERENCE: base}
-    adapter = checkpoints.load_adapter(folder.reference, layout.placed(layout.state.adapter))
+    adapter = checkpoints.load_adapter(folder.reference, layout.placed(layout.adapter))
     with jax.set_mesh(layout.devices):
         return params | {REFERENCE: transform.attach(base, adapter, config.adapter)}

@@ -141,7 +141,7 @@ def _is_finished(
         stopped_early = checkpoints.read_notes(folder.checkpoints, latest).get("stopped_early")
         if latest < steps and not stopped_early:
             return False
-        checkpoints.load_adapter(folder.checkpoints / str(latest), layout.placed(layout.state.adapter))
+        checkpoints.load_adapter(folder.checkpoints / str(latest), layout.placed(layout.adapter))
     except checkpoints.DamagedError:
         return False
     return True

@@ -30,6 +30,7 @@ class Chat:
     ) -> None:
         """Call it on the model's mesh."""
         require(decoding.beams == 1, "A chat streams its reply, so it cannot search with beams.")
+        max_length = min(max_length, task.pretrained.setting("max_position_embeddings") or max_length)
         require(decoding.max_new_tokens < max_length, f"--max-new-tokens must be below --max-length, {max_length}.")
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.cut = False

@@ -7,6 +7,7 @@ metadata with their checksums and the run's notes. Format 1 has no metadata, and
 import contextlib
 import copy
 import functools
+import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -189,7 +190,8 @@ def _metadata(path: epath.Path) -> dict[str, Any]:
     if (path / "mu").exists():
         return {}
     with _reading(path):
-        metadata = dict(ocp.checkpointables_metadata(path).custom_metadata or {})
+        # Orbax's own reader would also open every array, which takes most of a second.
+        metadata = json.loads((path / "_CHECKPOINT_METADATA").read_bytes())["custom_metadata"]
         if metadata.pop("digest") != digest(metadata):
             raise ValueError("its metadata differ from their checksum")
     return metadata

@@ -27,6 +27,7 @@ def start(config: ClusterConfig) -> None:
     # Only process 0 writes this cache. Where it alone then finds a program, the others wait for it to autotune.
     if jax.config.values["jax_compilation_cache_dir"] is None and not (joins or jax.distributed.is_initialized()):
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # A start has dozens of small programs.
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # See `allocator.reuse_pages`.
     if joins and not jax.distributed.is_initialized():
         _join(config)

@@ -5,6 +5,7 @@ from typing import Any
 
 from doran_jax.errors import require
 from doran_jax.hub.family import Family, require_implemented
+from doran_jax.lazy import import_transformers
 from doran_jax.models.llama import Llama, LlamaArchitecture
 from doran_jax.models.rope import Rope
 
@@ -41,9 +42,7 @@ def architecture(stored: dict[str, Any]) -> LlamaArchitecture:
 
 def completed(stored: dict[str, Any]) -> dict[str, Any]:
     """A language model's config, with its defaults filled in and old spellings updated."""
-    from transformers import AutoConfig
-
-    config = AutoConfig.for_model(**stored).to_dict()
+    config = import_transformers().AutoConfig.for_model(**stored).to_dict()
     if text := config.get("text_config"):
         return text | {"tie_word_embeddings": text["tie_word_embeddings"] or config["tie_word_embeddings"]}
     return config
