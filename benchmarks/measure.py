@@ -38,6 +38,19 @@ def run(module, *arguments, env=None):
         return Finished(output.read(), time.perf_counter() - start, usage.ru_maxrss * 1024)
 
 
+def first_output(module, *arguments, line, env=None):
+    """Seconds until a command that is given `line` writes its first byte."""
+    command, start = [sys.executable, "-m", module, *map(str, arguments)], time.perf_counter()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, cwd=ROOT, env=os.environ | (env or {})) as process:
+        process.stdin.write(f"{line}\n".encode())
+        process.stdin.close()
+        assert process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.kill()
+    return seconds
+
+
 def train(*flags, env=None):
     """`doran train` in a scratch folder: the finished process, and its metrics."""
     with tempfile.TemporaryDirectory() as folder:

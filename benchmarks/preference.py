@@ -1,6 +1,7 @@
 """Times DPO beside TRL's trainer with PEFT's DoRA: python -m benchmarks.preference --help
 
-Pairs are made from Banking77's layout, a CSV of `text` and `category`: the right intent is chosen, and another is not.
+With --learn, it instead trains with the defaults on a made-up preference, and prints the held-out scores.
+Otherwise pairs are made from Banking77's layout, a CSV of `text` and `category`: the right intent is chosen, and another is not.
 """
 
 import csv
@@ -23,7 +24,9 @@ from doran_jax.config import PROJECTIONS
 class Options:
     """Both sides train rank 8 on all projections, with no dropout, and compute the reference in each step."""
 
-    data: Path
+    data: Path | None = None
+    learn: Path | None = None
+    """A folder for the made-up pairs and their run."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     batch_size: int = 16
     steps: int = 5
@@ -51,6 +54,27 @@ def pairs(path):
         }
         for row in draw.sample(rows, 512)
     ]
+
+
+def plain_or_hedged(count, hedges, seed):
+    """Both replies have the right sum. The rejected one hedges."""
+    draw, rows = random.Random(seed), []
+    for _ in range(count):
+        a, b = draw.randrange(100), draw.randrange(100)
+        plain = draw.choice(["It is {}.", "That makes {}.", "The sum is {}.", "You get {}."]).format(a + b)
+        rows.append({"prompt": f"What is {a} + {b}?", "chosen": plain, "rejected": draw.choice(hedges).format(a + b)})
+    return rows
+
+
+def learn(options):
+    """The held-out pairs hedge in words that training never had."""
+    trained = ["Maybe {}?", "I guess it is {}.", "It might be {}.", "Probably {}, I think.", "It is {}, more or less."]
+    unseen = ["Perhaps it is {}.", "It could be {}.", "I suppose that makes {}.", "The sum is possibly {}."]
+    (options.learn / "pairs").mkdir(parents=True)
+    workloads.write(options.learn / "pairs/train.jsonl", plain_or_hedged(320, trained, seed=0))
+    workloads.write(options.learn / "pairs/test.jsonl", plain_or_hedged(200, unseen, seed=1))
+    flags = ["--model", options.model, "--data.train", options.learn / "pairs", "--batch-size", options.batch_size]
+    print(run("doran_jax", "train", *flags, "--workdir", options.learn / "run").output)
 
 
 def trl_steps(options, micro_batch):
@@ -112,7 +136,9 @@ def main(options, scratch):
 
 if __name__ == "__main__":
     given = tyro.cli(Options)
-    if given.as_peer:
+    if given.learn:
+        learn(given)
+    elif given.as_peer:
         print(json.dumps({size: trl_steps(given, size) for size in given.micro_batches}))
     else:
         with tempfile.TemporaryDirectory() as folder:

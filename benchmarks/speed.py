@@ -10,7 +10,7 @@ from typing import Literal, get_args
 import tyro
 
 from benchmarks import inference, training, workloads
-from benchmarks.measure import run, train
+from benchmarks.measure import first_output, run, train
 from benchmarks.training import Workload
 from doran_jax.config import PROJECTIONS
 
@@ -122,6 +122,9 @@ class Benchmark:
                 "doran_jax", "generate", "--run", self.tuned, *one_token, env=cache
             ),
         }
+        for start in ("cold", "warm"):
+            seconds = first_output("doran_jax", "chat", "--run", self.tuned, line="Why?", env=cache)
+            print(f"  {f'chat, to its first token, {start} cache':<42}{seconds:>7.2f} s", flush=True)
         for name, command in commands.items():
             finished = command()
             print(f"  {name:<42}{finished.seconds:>7.2f} s, {finished.peak_bytes / 2**30:.2f} GiB resident", flush=True)

@@ -41,24 +41,25 @@ class AdapterConfig(Section):
     prefix = "adapter."
 
     method: Method = "doran"
+    """This chooses the kind of adapter. With full, every weight is trained."""
     rank: Positive[int] | None = None
-    """Default: 8. It also sizes vera (256), prefix (its slots) and parallel (its units)."""
+    """This is the rank of each update (8), or the size of vera (256), prefix (its slots) or parallel (its units)."""
     alpha: Positive[float] | None = None
     """The update is scaled by alpha / rank. Default: twice the rank for text, otherwise the rank."""
     dropout: NonNegative[float] | None = None
-    """On the input of the low-rank branch. Default: 0."""
+    """This share of the low-rank branch's inputs is dropped in training. Default: 0."""
     targets: tuple[str, ...] | None = None
-    """Any of q k v o gate up down, or glob patterns for the end of a path. Default: all for text, otherwise q v."""
+    """Adapt any of q k v o gate up down, or of glob patterns for a path's end. Default: all for text, else q v."""
     shared: tuple[str, ...] = ("q", "v")
-    """The targets whose factors DoRAN's hypernetworks emit. Siblings in the tree share one pair."""
+    """DoRAN's hypernetworks emit the factors of these targets. Siblings in the tree share one pair."""
     heads: Positive[int] | None = None
-    """Output blocks of the widest shared kernel. Default: the model's attention heads."""
+    """The widest shared kernel is emitted in this many blocks. Default: the model's attention heads."""
     hidden: Positive[int] | None = None
-    """Hidden width of the hypernetwork for B. Default: the number of heads, at least 16."""
+    """The hypernetwork for B has this many hidden units. Default: the number of heads, at least 16."""
     generator: Literal["mlp", "kan"] = "mlp"
-    """The hypernetworks' hidden map: the paper's linear layer and leaky ReLU, or a KAN layer."""
+    """The hypernetworks' hidden map is the paper's linear layer and leaky ReLU (mlp), or a KAN layer."""
     tau: Literal["learned", "fixed", "none"] = "learned"
-    """For tau_dora and doran."""
+    """In tau_dora and doran, tau is learned, is fixed at its start, or is left out."""
     tau_init: Positive[float] = 0.1
     """Tau starts at this multiple of its matrix's mean column norm."""
     w1b_init: Positive[float] = 1.0
@@ -66,9 +67,9 @@ class AdapterConfig(Section):
     detach_norm: bool | None = None
     """Stop the gradient at the column norm. Default: only for dora, as PEFT does."""
     tokens: tuple[int, ...] | None = None
-    """Ids of tokens whose embedding rows are trained too. Default: the template's that the base never trained."""
+    """Also train the embeddings of these token ids. Default: those in the template that the base never learned."""
     output_axes: tuple[str, ...] = ()
-    """For kernels of your own with three or more axes, how many last axes are outputs, such as q_proj=2 conv=1."""
+    """For your own kernels of three or more axes, say how many last axes are outputs, as in q_proj=2 conv=1."""
 
     def check(self) -> None:
         require((self.dropout or 0) < 1, f"--adapter.dropout must be below 1, not {self.dropout}.")
@@ -102,29 +103,29 @@ class DataConfig(Section):
     prefix = "data."
 
     train: str | None = None
-    """A file, folder or glob; hf:NAME; builtin:bookings or builtin:commonsense; tfds:NAME, vtab:TASK or fgvc:SET."""
+    """Train on a file, folder or glob, or on hf:NAME, builtin:NAME, tfds:NAME, vtab:TASK or fgvc:SET."""
     eval: str | None = "auto"
-    """Held-out data. auto takes the test split that comes with data.train, or else its validation split."""
+    """Evaluate on this data. auto takes the test split that comes with --data.train, or else its validation split."""
     max_length: int = 2048
-    """Tokens in one example. A longer conversation is split and a longer prompt shortened; a response never is."""
+    """An example has at most this many tokens. A conversation is split, and a prompt shortened, to fit."""
     template: Template | None = None
-    """How a prompt is laid out. Default: the model's chat template; without one, alpaca for instructions and labels."""
+    """Lay prompts out this way. Default: the model's chat template; without one, alpaca for instructions."""
     train_on_prompt: bool = False
     """Put the loss on the prompt as well as on the response."""
     columns: tuple[str, ...] = ()
-    """Your names for the columns, such as prompt=Question completion=Answer. NAME= leaves a column out."""
+    """Give your names for the columns, as in prompt=Question completion=Answer. NAME= leaves a column out."""
     encoding: str | None = None
-    """Of text files that are not UTF-8, such as cp1252 or utf-16."""
+    """Read text files in this encoding, such as cp1252 or utf-16. Default: UTF-8."""
     skip_bad_rows: bool = False
     """Leave out and count the rows and images that cannot be used, rather than stop."""
     fraction: Positive[float] = 1.0
     """Train on this share of each class, for epochs / fraction epochs."""
     validate: bool = False
-    """For tuning: evaluate on data.train's validation split, or else on a tenth set aside, and never on data.eval."""
+    """Evaluate on the training data's validation split, or on a tenth set aside, and never on --data.eval."""
     spare_test: bool = False
-    """With validate, set a tenth aside if the validation split is what data.eval would take. A sweep does this."""
+    """With --data.validate, set a tenth aside if the validation split also serves as the test split."""
     image_size: Positive[int] | None = None
-    """Pixels along each side. Default: the checkpoint's."""
+    """Images are resized to this many pixels along each side. Default: the checkpoint's size."""
     augment: bool = False
     """Train on random crops and flips, and evaluate on central crops."""
 
@@ -159,14 +160,15 @@ class OptimConfig(Section):
     prefix = "optim."
 
     learning_rate: NonNegative[float] | None = None
-    """The peak rate. The default depends on the task, the method and the model's width."""
+    """The rate peaks at this value. The default depends on the task, the method and the model's width."""
     schedule: Literal["linear", "cosine", "constant"] | None = None
-    """After the warm-up. Default: linear for text, otherwise cosine."""
+    """The rate follows this curve after the warm-up. Default: linear for text, otherwise cosine."""
     warmup_steps: NonNegative[int] | None = None
-    """Default: a tenth of the steps, at most 100."""
+    """The rate rises for this many steps. Default: a tenth of the steps, at most 100."""
     weight_decay: NonNegative[float] = 0.0
+    """AdamW decays the adapter's matrices by this much, but not its magnitudes or tau."""
     clip_norm: NonNegative[float] = 1.0
-    """Largest global gradient norm; 0 turns clipping off."""
+    """The gradient is scaled down to at most this norm. 0 turns clipping off."""
 
     def warmup(self, steps: int) -> int:
         return min(steps // 10, 100) if self.warmup_steps is None else self.warmup_steps
@@ -189,7 +191,7 @@ class EvalConfig(Section):
     prefix = "eval."
 
     protocols: tuple[Protocol, ...] = ("likelihood",)
-    """For multiple-choice rows. The first gives the accuracy in results.json."""
+    """Score multiple-choice rows in these ways. The first gives the accuracy in results.json."""
     limit: Positive[int] | None = None
     """Score a seeded sample of this many rows of each task."""
     exact_match: bool = True
@@ -197,13 +199,13 @@ class EvalConfig(Section):
     longest_answer: Positive[int] = 64
     """Answers are decoded only if half of them have at most this many tokens, or if they mark a final answer."""
     answer_pattern: str | None = None
-    """A regular expression whose last match is the final answer. Default: GSM8K's ####, where all answers have it."""
+    """The last match of this regular expression is the final answer. Default: GSM8K's ####, if all have it."""
     every_turn: bool = False
     """Decode and score each reply of a conversation, not only the last."""
     max_new_tokens: Positive[int] | None = None
-    """Of a decoded answer. Default: twice its reference's length, and at least 256 before a final answer."""
+    """Cut a decoded answer here. Default: twice its reference's length, and 256 or more with a pattern."""
     batch_size: Positive[int] = 32
-    """The most prompts decoded at once. Fewer are taken where memory requires it."""
+    """At most this many prompts are decoded at once. Fewer are taken where memory requires it."""
     before: bool = False
     """Also evaluate before the first step."""
     every: NonNegative[int] | None = None
@@ -229,11 +231,11 @@ class MeshConfig(Section):
     prefix = "mesh."
 
     data: Positive[int] | None = None
-    """Splits the batch."""
+    """This many devices split the batch."""
     fsdp: Positive[int] | None = None
-    """Splits the batch and the weights, which are gathered layer by layer."""
+    """This many devices split the batch and the weights, which are gathered layer by layer."""
     tensor: Positive[int] | None = None
-    """Splits heads and MLP units."""
+    """This many devices split the heads and the MLP's units."""
 
 
 @dataclass(frozen=True)
@@ -243,13 +245,13 @@ class ComputeConfig(Section):
     prefix = "compute."
 
     rows: Positive[int] | None = None
-    """Packed rows, or images, that one device takes at a time. Default: the fastest that fits."""
+    """One device takes this many packed rows, or images, at a time. Default: the fastest number that fits."""
     remat: bool | None = None
     """Recompute each layer in the backward pass. Default: where memory requires it."""
     attention: Literal["portable", "cudnn", "splash"] | None = None
-    """Default: an accelerator's fused kernel, if at this run's shapes it agrees with the portable one and is faster."""
+    """Use this kernel. Default: an accelerator's fused one, if in a trial it agrees and is faster."""
     device_memory: Positive[float] | None = None
-    """GiB that one device may use. Default: what it reports."""
+    """One device may use this many GiB. Default: what it reports."""
 
 
 @dataclass(frozen=True)
@@ -261,13 +263,15 @@ class ClusterConfig(Section):
     detect: bool = False
     """Take the addresses from the TPU pod or from Slurm."""
     coordinator: str | None = None
-    """HOST:PORT of process 0."""
+    """Process 0 is reached at this HOST:PORT."""
     processes: Positive[int] | None = None
+    """The run has this many processes."""
     process_id: NonNegative[int] | None = None
+    """This process has this number, counted from 0."""
     local_devices: tuple[int, ...] | None = None
-    """The GPUs of this host that this process takes. Give it where --cluster.coordinator starts several on a host."""
+    """This process takes these GPUs of its host. Give it where --cluster.coordinator starts several on a host."""
     timeout: Positive[int] = 100
-    """Seconds of silence after which a host counts as dead."""
+    """A host counts as dead after this many seconds of silence."""
 
     def check(self) -> None:
         given = [value is not None for value in (self.coordinator, self.processes, self.process_id)]
@@ -280,28 +284,31 @@ class Config(Section):
     """Fine-tune a model. Flags override the file given with --config FILE; the same command again resumes."""
 
     model: str | None = None
-    """A Hugging Face model name, or a folder with config.json and safetensors."""
+    """Fine-tune this model: a name on the Hugging Face hub, or a folder with config.json and safetensors."""
     revision: str | None = None
-    """A branch or commit of a model on the hub."""
+    """Take this branch or commit of a model on the hub."""
     init_from: str | None = None
-    """A run or a PEFT adapter to start from. It also gives the adapter's method, rank and targets."""
+    """Start from this run or PEFT adapter, which also gives the adapter's method, rank and targets."""
     init_checkpoint: str = "last"
-    """Which checkpoint of an --init-from run to start from: last, best, or a step's number."""
+    """Start from this checkpoint of an --init-from run: last, best, or a step's number."""
     workdir: str | None = None
-    """The run folder, local or gs://. Default: runs/MODEL-METHOD."""
+    """The run is kept in this folder, local or gs://. Default: runs/MODEL-METHOD."""
     seed: NonNegative[int] = 0
+    """This decides the adapter's start, the order of the examples, and dropout."""
     dtype: DType = "bfloat16"
-    """Of the frozen weights and the matmuls. The adapter and the optimizer are float32."""
+    """The frozen weights and the products have this type. The adapter and the optimizer are float32."""
     quantize: Quantization | None = None
     """Store the layers' frozen weights in 4 or 8 bits. This saves memory, and costs some accuracy."""
     batch_size: Positive[int] = 32
-    """Examples per optimizer step, over all devices."""
+    """Each optimizer step takes this many examples, over all devices."""
     steps: Positive[int] | None = None
-    """Takes precedence over epochs."""
+    """Train for this many steps, whatever --epochs says."""
     epochs: Positive[float] | None = None
-    """Default: 3 for text, 1 for preference pairs, and 20 for images."""
+    """Pass over the data this many times. Default: 3 for text, 1 for preference pairs, and 20 for images."""
     log_every: Positive[int] = 1
+    """Write a line of metrics.jsonl every this many steps."""
     checkpoint_every: Positive[int] = 200
+    """Save a checkpoint every this many steps, and at the end."""
     profile: bool = False
     """Trace three steps, after the first two, into the run's tensorboard folder."""
     adapter: AdapterConfig = AdapterConfig()

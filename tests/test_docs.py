@@ -3,7 +3,9 @@ import re
 import pytest
 import tiny
 
+import doran_jax
 from doran_jax.cli.flags import parse_config
+from doran_jax.tasks.registry import make_task
 
 
 def examples(page):
@@ -47,3 +49,13 @@ def test_each_config_is_found_by_name_and_has_a_run_folder_of_its_own(path, tmp_
     config = parse_config("train", ["--config", path.stem])
     assert config.workdir == f"runs/{path.stem}"
     assert config.model and config.data.train and config.optim.learning_rate, "A ready config spells these out."
+
+
+def test_each_sample_row_in_the_docs_is_read(llama, tmp_path):
+    blocks = re.findall(r"```json\n(.*?)```", (tiny.ROOT / "docs/data.md").read_text(), re.DOTALL)
+    rows = "".join(blocks).splitlines()
+    for row in rows:
+        (tmp_path / "rows.jsonl").write_text(f"{row}\n{row.replace('card_arrival', 'other')}\n")
+        task = make_task(doran_jax.Config(str(llama)).with_settings({"data.train": str(tmp_path / "rows.jsonl")}))
+        assert len(task.training_data()) == 2 and not task.dataset.notes.unused_columns
+    assert len(rows) == 7

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Answers(Subject):
     system: str | None = None
-    """A system message that comes before each conversation."""
+    """Put this system message before each conversation."""
     base: tyro.conf.FlagCreatePairsOff[bool] = False
     """Answer without the adapter, in the same template, for comparison."""
     max_new_tokens: int = 128
@@ -50,9 +50,9 @@ class Generate(Answers, ReadsData):
     """Answer prompts, laid out in the run's own template. Decoding is greedy unless a flag says otherwise."""
 
     prompt: tyro.conf.UseAppendAction[list[str]] = dataclasses.field(default_factory=list)
-    """A text to answer. Repeat the flag for several."""
+    """Answer this text. Repeat the flag for several."""
     prompts: Path | None = None
-    """A text file with one prompt on each line, or any table that training reads, with or without its answers."""
+    """Answer each line of this text file, or each row of this table, with or without its answers."""
     max_length: tyro.conf.Suppress[int | None] = None
     beams: int = 1
     """Above 1, search with this many beams."""

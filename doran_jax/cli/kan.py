@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Trains:
     workdir: str
-    """A new or empty folder."""
+    """Write to this folder, which must be new or empty."""
     architecture: Annotated[Architecture, tyro.conf.arg(name="")] = dataclasses.field(default_factory=Architecture)
     training: Annotated[Training, tyro.conf.arg(name="")] = dataclasses.field(default_factory=Training)
 
@@ -27,10 +27,11 @@ class Trains:
 @dataclass(frozen=True, kw_only=True)
 class Reads:
     data: Path
+    """Read this table."""
     encoding: str | None = None
-    """Of a text file, such as cp1252 or utf-16. Default: UTF-8."""
+    """Read a text file in this encoding, such as cp1252 or utf-16. Default: UTF-8."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark. Default: what the file's numbers show."""
+    """Numbers have this decimal mark. Default: the one that the file's numbers show."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,12 +39,13 @@ class Fit(Trains, Reads):
     """Fit one column of a table to the others, and report the error on held-out rows."""
 
     target: str
+    """Predict this column."""
     inputs: tuple[str, ...] = ()
-    """Default: all the other columns."""
+    """Predict it from these columns. Default: all the others."""
     categories: tuple[str, ...] = ()
-    """Inputs whose numbers are only names. Columns of text are categories anyway."""
+    """The numbers in these inputs are only names. Columns of text are categories anyway."""
     eval: Path | None = None
-    """Held-out rows. Default: a fifth of the data."""
+    """Report the error on this table. Default: a fifth of the data."""
 
 
 def fit(options: Fit) -> None:
@@ -90,7 +92,7 @@ class Predict(Reads):
     """Print a table as CSV, with a saved model's prediction added to each row."""
 
     run: str
-    """The --workdir of fit or solve."""
+    """Use the model that fit or solve wrote to this folder."""
 
 
 def predict(options: Predict) -> None:
@@ -125,13 +127,13 @@ class Solve(Trains):
     """Solve u_t - sum h_ij u_ij - sum g_i u_i - l u = source in a box."""
 
     problem: str
-    """heat, advection, fokker_planck, anisotropic, or a Python file whose get_problem() returns a Problem."""
+    """Solve heat, advection, fokker_planck, anisotropic, or the Problem from a Python file's get_problem()."""
     tolerance: float | None = None
-    """For the estimated relative L2 error, with lm. The command fails if it is not reached. Default: 1e-4."""
+    """With lm, the command fails if the estimated relative L2 error stays above this. Default: 1e-4."""
     interior: int | None = None
-    """The points that a network starts with. Default: 600 for each coordinate of space."""
+    """A network starts with this many points inside the box. Default: 600 for each coordinate of space."""
     boundary: int | None = None
-    """Default: 180 for each coordinate of space."""
+    """It starts with this many on the boundary. Default: 180 for each coordinate of space."""
 
 
 def solve(options: Solve) -> None:
@@ -162,11 +164,13 @@ class Verify:
     """Plot the loss against the bounds of Theorems 1 to 4, and the Gram matrix's concentration and drift."""
 
     workdir: str = "runs/kan_verify"
-    """A new or empty folder."""
+    """Write to this folder, which must be new or empty."""
     width: int = 1024
+    """The networks have this many hidden units."""
     streams: int = 16
     """SGD's bound holds for the mean over this many streams of batches."""
     seed: int = 0
+    """This decides the points and the networks' starts."""
 
 
 def verify(options: Verify) -> None:

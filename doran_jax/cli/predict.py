@@ -21,8 +21,9 @@ class Predict(ReadsData):
     """Label images, or folders of them, one to a line. Or label a table's rows, and print it as CSV."""
 
     files: tyro.conf.Positional[tuple[str, ...]]
+    """Label these images, folders of images, or tables."""
     top_k: int = 1
-    """How many of the likeliest labels to give."""
+    """Give this many of the likeliest labels."""
     json: bool = False
     """Print one JSON object for each image or row."""
 

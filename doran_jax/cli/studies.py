@@ -16,16 +16,17 @@ class RunSweep:
     """Tune on validation data, then test. The same command again resumes. Flags of `doran train` change the base."""
 
     config: str
-    """A Python file whose get_config() returns a Sweep."""
+    """This Python file's get_config() returns the Sweep."""
     tasks: tuple[str, ...] | None = None
-    """Values of data.train, in place of the file's."""
+    """Train on each of these sources, in place of the file's."""
     seeds: tuple[int, ...] | None = None
-    """Of the test runs, in place of the file's."""
+    """The test runs take these seeds, in place of the file's."""
     only: tuple[str, ...] = ()
     """Run just these variants for now."""
     workers: int = 1
     """Start this many copies of the command on one folder, each with its own --worker."""
     worker: int = 0
+    """This copy of the command has this number, counted from 0."""
 
 
 def sweep(flags: list[str]) -> None:
@@ -49,7 +50,7 @@ class Report:
     """Write DIR/report/index.md, with PNG plots and each table as CSV and LaTeX."""
 
     folder: tyro.conf.Positional[str]
-    """A run or a sweep, finished or not."""
+    """Report on this run or sweep, finished or not."""
 
 
 def report(flags: list[str]) -> None:

@@ -36,7 +36,7 @@ class Prepare:
     """Download and convert image datasets into $TFDS_DATA_DIR. Most need the `prepare` extra, which has TensorFlow."""
 
     sources: tyro.conf.Positional[tuple[str, ...]]
-    """tfds:NAME, vtab:TASK or fgvc:SET."""
+    """Prepare these datasets, each named as tfds:NAME, vtab:TASK or fgvc:SET."""
 
 
 def prepare(flags: list[str]) -> None:

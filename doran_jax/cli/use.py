@@ -19,19 +19,19 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, kw_only=True)
 class Subject:
     run: str | None = None
-    """A run folder."""
+    """Use the run in this folder."""
     checkpoint: str = "last"
-    """Which of the run's checkpoints to use: last, best, or a step's number."""
+    """Use this checkpoint of the run: last, best, or a step's number."""
     model: str | None = None
-    """A model to use without a run. With --run: where its base model is now."""
+    """Use this model without a run. With --run, it says where the run's base model is now."""
     peft: str | None = None
-    """A PEFT LoRA or DoRA adapter for --model."""
+    """Put this LoRA or DoRA adapter, in PEFT's format, on --model."""
     dtype: DType | None = None
-    """Default: the run's; float32 for a merged export that needs it; otherwise bfloat16."""
+    """Compute in this type. Default: the run's; float32 for a merged export that needs it; otherwise bfloat16."""
     quantize: Quantization | None = None
     """Store the frozen weights of --model in 4 or 8 bits. A run always uses its own setting."""
     template: Template | None = None
-    """For --model. A run always uses its own, and an export does by default."""
+    """Lay prompts out this way for --model. A run always uses its own template, and an export does by default."""
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
 
@@ -58,10 +58,11 @@ class Subject:
 @dataclass(frozen=True, kw_only=True)
 class ReadsData(Subject):
     max_length: int | None = None
+    """An example has at most this many tokens."""
     columns: tuple[str, ...] | None = None
-    """Your names for the columns, such as prompt=Question completion=Answer."""
+    """Give your names for the columns, as in prompt=Question completion=Answer."""
     encoding: str | None = None
-    """Of text files that are not UTF-8, such as cp1252 or utf-16."""
+    """Read text files in this encoding, such as cp1252 or utf-16. Default: UTF-8."""
 
     def adjust(self, config: Config) -> Config:
         config = super().adjust(config)
@@ -79,24 +80,25 @@ class Evaluate(ReadsData):
     """Evaluate a run, or any model with or without a PEFT adapter. Unset flags keep the run's own settings."""
 
     data: str | None = None
-    """What to evaluate on."""
+    """Evaluate on this data. Default: the run's own held-out data."""
     workdir: str | None = None
-    """Where results.json and predictions.jsonl go. Default: the run folder, or runs/eval-MODEL."""
+    """Write results.json and predictions.jsonl here. Default: the run folder, or runs/eval-MODEL."""
     protocols: tuple[Protocol, ...] | None = None
-    """For multiple-choice rows."""
+    """Score multiple-choice rows in these ways."""
     limit: int | None = None
     """Score a seeded sample of this many rows of each task; 0 scores all of them."""
     batch_size: int | None = None
+    """At most this many prompts are decoded at once."""
     skip_bad_rows: tyro.conf.FlagCreatePairsOff[bool] = False
     """Leave out and count the rows and images that cannot be used, rather than stop."""
     exact_match: bool | None = None
     """Decode an answer to each free-form row. True does so however long the answers are."""
     answer_pattern: str | None = None
-    """A regular expression whose last match is the final answer."""
+    """The last match of this regular expression is the final answer."""
     every_turn: tyro.conf.FlagCreatePairsOff[bool] = False
     """Decode and score each reply of a conversation, not only the last."""
     max_new_tokens: int | None = None
-    """Of a decoded answer."""
+    """A decoded answer is cut after this many tokens."""
 
     @property
     def has_new_data(self) -> bool:
@@ -141,15 +143,17 @@ class Export:
     """Write a run in a form that PEFT or transformers loads."""
 
     run: str
+    """Export the run in this folder."""
     format: Literal["peft", "merged"]
+    """Write an adapter for PEFT, or a whole model with the adapter merged in."""
     out: str
-    """A new or empty folder."""
+    """Write to this folder, which must be new or empty."""
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
-    """Of a merged model; by default its base's if that keeps the update, else float32, as a PEFT adapter always is."""
+    """A merged model gets this type. Default: its base's if that keeps the update, and otherwise float32."""
     checkpoint: str = "last"
-    """Which of the run's checkpoints to export: last, best, or a step's number."""
+    """Export this checkpoint of the run: last, best, or a step's number."""
     model: str | None = None
-    """Where the run's base model is now, if it has moved."""
+    """The run's base model is now here, if it has moved."""
 
 
 def export(flags: list[str]) -> None:

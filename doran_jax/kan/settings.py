@@ -15,12 +15,13 @@ class Architecture(Section):
     """The network of the paper's equation 2."""
 
     width: Positive[int] | None = None
-    """Hidden units, the paper's m. Default: lm chooses, and gd and sgd take 1024."""
+    """The network has this many hidden units, the paper's m. Default: lm chooses, and gd and sgd take 1024."""
     size: int = 6
-    """Basis functions, the paper's n_d."""
+    """Each edge has this many basis functions, the paper's n_d."""
     basis: Basis = "chebyshev"
+    """The basis functions are of this kind."""
     transformation: Transformation = "tanh"
-    """Between the two layers."""
+    """This function is applied between the two layers."""
 
     def check(self) -> None:
         least = 4 if self.basis == "bspline" else 2
@@ -32,14 +33,15 @@ class Training(Section):
     """How a KAN is trained."""
 
     optimizer: Literal["lm", "gd", "sgd"] = "lm"
-    """Levenberg-Marquardt, for accuracy; or the paper's gd and sgd, from its N(0, 1) start."""
+    """Train with Levenberg-Marquardt, for accuracy, or with the paper's gd or sgd from its N(0, 1) start."""
     steps: Positive[int] | None = None
-    """Default: for lm at most 200 a network in fit and 1500 in all in solve; otherwise 1000."""
+    """Take at most this many steps. Default: for lm, 200 a network in fit and 1500 in all in solve; else 1000."""
     step_size: Positive[float] | None = None
-    """For gd and sgd. Default: 1 / (2 sigma_max), times the batch's share for sgd."""
+    """gd and sgd take steps of this size. Default: 1 / (2 sigma_max), times the batch's share for sgd."""
     batch_share: Positive[float] = 0.5
-    """The share of the points in each of sgd's batches."""
+    """Each of sgd's batches has this share of the points."""
     seed: NonNegative[int] = 0
+    """This decides the network's start, and sgd's batches."""
 
     def check(self) -> None:
         require(self.batch_share <= 1, f"--batch-share must be at most 1, not {self.batch_share}.")
