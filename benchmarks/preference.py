@@ -1,7 +1,7 @@
 """Times DPO beside TRL's trainer with PEFT's DoRA: python -m benchmarks.preference --help
 
 With --learn, it instead trains with the defaults on a made-up preference, and prints the held-out scores.
-Otherwise pairs are made from Banking77's layout, a CSV of `text` and `category`: the right intent is chosen, and another is not.
+Otherwise pairs are made from a CSV of `text` and `category`, such as Banking77: the right intent, and another.
 """
 
 import csv

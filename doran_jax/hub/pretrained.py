@@ -1,9 +1,8 @@
 """A pretrained model: its architecture from config.json alone, and its weights on request."""
 
 import functools
-import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -20,9 +19,6 @@ from doran_jax.mesh import for_each_array
 from doran_jax.models.settings import Compute
 from doran_jax.ops.quantized import Weight, dequantize, quantize
 from doran_jax.trees import Tree, by_path, map_by_path
-
-UNTRAINED_SHARE = 0.05
-"""Of a row's length. Weight decay and rounding leave rows that were never trained only nearly zero, or equal."""
 
 
 def load_model(
@@ -104,22 +100,6 @@ class Pretrained:
         """As much of the family's classifier as `tensors` has."""
         names = {path: prefix + self.family.module_name(path) for path in self.family.head}
         return {path: tensors.read(name).T.astype(np.float32) for path, name in names.items() if name in tensors.shapes}
-
-    def untrained_tokens(self, ids: Iterable[int]) -> tuple[int, ...]:
-        """Those whose row, in either embedding table, is as good as zero or as good as another token's."""
-        ids = sorted(ids)
-        untrained = np.zeros(len(ids), bool)
-        for name in (self.names[table] for table in ("embedding", "unembedding") if ids and table in self.names):
-            rows = np.concatenate([self.tensors.read(name, slice(id, id + 1)) for id in ids]).astype(np.float32)
-            squares, size = np.square(rows).sum(1), self.tensors.shapes[name][0]
-            twins, mean_square = np.zeros(len(ids), int), 0.0
-            for start in range(0, size, 4096):
-                others = self.tensors.read(name, slice(start, min(start + 4096, size))).astype(np.float32)
-                other_squares = np.square(others).sum(1, keepdims=True)
-                twins += (other_squares + squares - 2 * others @ rows.T <= UNTRAINED_SHARE**2 * squares).sum(0)
-                mean_square += other_squares.sum() / size
-            untrained |= (twins > 1) | (squares < UNTRAINED_SHARE**2 * mean_square)
-        return tuple(itertools.compress(ids, untrained))
 
     def stored_dtype(self) -> str:
         kernel = next(name for path, name in self.names.items() if is_flipped(path))

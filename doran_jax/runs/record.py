@@ -6,6 +6,7 @@ from typing import Any
 from doran_jax.config import Config
 from doran_jax.errors import require
 from doran_jax.hub.merged import NEEDS_FLOAT32
+from doran_jax.hub.untrained import untrained_tokens
 from doran_jax.runs.batching import total_steps
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
@@ -35,7 +36,7 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
     )
     task.check_training_source()
     if isinstance(task, LanguageTask) and config.adapter.tokens is None:
-        tokens = () if stored else task.pretrained.untrained_tokens(task.encoder.template_tokens)
+        tokens = () if stored else untrained_tokens(task.pretrained, task.encoder.template_tokens)
         task.config = task.config.with_settings({"adapter.tokens": tokens})
     return task
 

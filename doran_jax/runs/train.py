@@ -23,6 +23,7 @@ from doran_jax.training.fit import fit
 from doran_jax.training.hooks import Hook, Profile, Progress, Validation, validation_size
 from doran_jax.training.metrics import Metrics
 from doran_jax.training.optimizer import ADAMW, hyperparams_at
+from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +63,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
 
         base = kept.load(layout) if kept else layout.load_base()
         if task.has_reference and config.init_from:
-            reference.save_start(
-                folder, lambda: warm_start.warm_started(layout.initial_adapter(base), task), bool(stored)
-            )
+            _save_reference(folder, layout, base, resumes=bool(stored))
         hyperparams = functools.partial(hyperparams_at, steps=steps, config=config.optim)
         hooks: list[Hook] = [
             lambda progress: check_lock(),
@@ -95,6 +94,12 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
             log.info(f"After training: {evaluation.summary}")
         log.info("\n".join([*messages.closing(notes, folder.path), f"Saved to {folder.path}."]))
         return results
+
+
+def _save_reference(folder: RunFolder, layout: Layout, base: Tree, resumes: bool) -> None:
+    """The run keeps its own copy of an `--init-from` adapter, which may be deleted or trained further."""
+    if not (resumes and cluster.from_leader(folder.reference.exists())):
+        checkpoints.save_adapter(folder.reference, warm_start.warm_started(layout.initial_adapter(base), layout.task))
 
 
 def _hooks(task: Task, folder: RunFolder, sample: Any) -> Iterator[Hook]:

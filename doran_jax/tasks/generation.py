@@ -61,12 +61,7 @@ class Generator:
         """
         budgets = budgets or [decoding.max_new_tokens] * len(prompts)
         requests = [Request(index, np.asarray(prompts[index]), budget) for index, budget in enumerate(budgets)]
-        # Once a sequence passes LongRoPE's switch, its cached keys are wrong, so it is read again as a new prompt.
-        switch = self.model.arch.rope.switch_length
-        rooms = {
-            r.number: int(switch) + 1 - len(r.prompt) for r in requests if 0 <= switch - len(r.prompt) < r.budget - 1
-        }
-        require(not rooms or decoding.beams == 1, f"Beam search cannot pass {switch} tokens, where LongRoPE switches.")
+        rooms = self._rooms_before_switch(requests, decoding)
         found = self._continue([r._replace(budget=rooms.get(r.number, r.budget)) for r in requests], decoding, seed)
         rest = [
             Request(number, np.append(prompts[number], found[number]), budgets[number] - room)
@@ -75,6 +70,13 @@ class Generator:
         ]
         later = self._continue(rest, decoding, seed + 1) if rest else {}
         return [found[number] + later.get(number, []) for number in range(len(prompts))]
+
+    def _rooms_before_switch(self, requests: list[Request], decoding: Decoding) -> dict[int, int]:
+        """For each answer that may pass LongRoPE's switch, its tokens until then. It is then read again as a prompt."""
+        switch = self.model.arch.rope.switch_length
+        crossing = [request for request in requests if 0 <= switch - len(request.prompt) < request.budget - 1]
+        require(decoding.beams == 1 or not crossing, f"Beam search cannot pass {switch} tokens, where RoPE switches.")
+        return {request.number: int(switch) + 1 - len(request.prompt) for request in crossing}
 
     def _continue(self, requests: list[Request], decoding: Decoding, seed: int) -> dict[int, list[int]]:
         continuations: dict[int, list[int]] = {}
