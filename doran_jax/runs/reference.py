@@ -1,6 +1,5 @@
 """The model that preference tuning is measured against: the base, with the adapter that the run started from."""
 
-
 import jax
 
 from doran_jax.adapters import transform
