@@ -99,7 +99,7 @@ def save(self, progress, save=Checkpoints.__call__):
     save(self, progress)
 
 Checkpoints.__call__ = save
-main()
+main(sys.argv[1:])
 """
 
 

@@ -13,12 +13,16 @@ import torch
 from tiny import PROMPTS, STOPS
 
 from doran_jax import UserError, load_model
+from doran_jax.hub.pretrained import Pretrained
 from doran_jax.models.context import Context
 from doran_jax.models.decode import decode
+from doran_jax.models.llama import Llama
 from doran_jax.models.sampling import Decoding
+from doran_jax.models.settings import Compute
 from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.structs import TrainedRows
 from doran_jax.tasks.generation import Generator
+from doran_jax.trees import by_path
 
 
 def edited(folder, tmp_path, **settings):
@@ -93,14 +97,20 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch_size(llama):
     assert sample(3, seed=1) == sample(1, seed=1) != sample(3, seed=2)
 
 
-def test_decoding_one_prompt_makes_no_float32_copy_of_the_weights(tmp_path):
-    folder = tiny.language_model(tmp_path, hidden_size=256, intermediate_size=1024)
-    model, params = load_model(str(folder), "bfloat16")
+@pytest.mark.parametrize(("quantize", "depth"), [(None, 2), ("nf4", 4), ("int8", 4)])
+def test_decoding_one_prompt_makes_no_wider_copy_of_the_weights(quantize, depth, tmp_path):
+    """A few quantized kernels are always being dequantized, so those models need more layers to show it."""
+    shape = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    (tmp_path / "config.json").write_text(
+        json.dumps(shape | {"num_hidden_layers": depth, "num_key_value_heads": 2, "vocab_size": 272})
+    )
+    pretrained = Pretrained(str(tmp_path), quantize=quantize)
+    model, params = Llama(pretrained.arch, Compute("bfloat16")), pretrained.shapes("bfloat16")
     forest, ends = (np.zeros((1, 64), np.int32),) * 3, np.zeros((1, 1), np.int32)
     program = decode.lower(
         model, Decoding(4), params, forest, ends, np.zeros((1, 1, 2), np.uint32), ends, np.int32([1])
     )
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    weights = sum(2 * leaf.size for leaf in by_path(params).values())
     assert program.compile().memory_analysis().temp_size_in_bytes < weights / 2
 
 

@@ -46,7 +46,12 @@ def test_plan_ends_with_a_change_that_does_fit(plan):
     refused = plan("--device", "RTX4090")
     assert not refused["fits"] and "The cheapest change that fits is --quantize int8." in refused["verdict"]
     assert plan("--device", "rtx4090", "--quantize", "int8")["verdict"] == "It fits."
-    assert "2 devices, with --mesh.fsdp 2." in plan("--device", "rtx4060", "--quantize", "nf4")["verdict"]
+    assert (
+        "2 devices, with --mesh.fsdp 2."
+        in plan("--device", "rtx4090", "--adapter.method", "lora", "--quantize", "nf4", "--compute.device-memory", 9)[
+            "verdict"
+        ]
+    )
     assert plan("--device", "rtx4090", "--devices", 2)["verdict"] == "It fits."
     assert "--dtype bfloat16" in plan("--device", "a100-40", "--dtype", "float32")["verdict"]
 

@@ -118,7 +118,7 @@ def llama_shape(folder, width, mlp_width, depth, heads):
 
 def test_the_compiled_step_never_gathers_all_layers_and_lowers_for_accelerators(tmp_path):
     arguments = ["--model", llama_shape(tmp_path, 4096, 11008, 12, 32), "--data.max-length", 512, "--mesh.fsdp", 8]
-    code = "from benchmarks.ahead_of_time import program; program()"
+    code = "from benchmarks.ahead_of_time import main; main()"
     figures = json.loads(tiny.finish(tiny.spawn(*arguments, "--batch-size", 8, devices=8, code=code)).splitlines()[-1])
     assert figures["lowered"] == ["tpu", "cuda", "tpu with splash"]
     assert figures["temporary_bytes"] < figures["layer_bytes"] / 2

@@ -58,7 +58,7 @@ def operands(x: Array, w: Weight) -> tuple[Array, Float[Array, "inputs outputs"]
     if not isinstance(w, QuantizedKernel):
         return x, w
     x, codes, scales = jax.lax.optimization_barrier((x, w.codes, w.scales))
-    return x, dequantize(QuantizedKernel(codes, scales + workarounds.zero_after(x), w.codebook, w.dtype))
+    return x, dequantize(QuantizedKernel(workarounds.after(x, codes), scales, w.codebook, w.dtype))
 
 
 def dequantize(w: Weight) -> Float[Array, "inputs outputs"]:

@@ -20,19 +20,20 @@ def at_least_two(tokens: Float[Array, "tokens width"]) -> Array:
     return jnp.pad(tokens, ((0, 1), (0, 0))) if _needed() and len(tokens) == 1 else tokens
 
 
-def zero_after(x: Array) -> Float[Array, ""]:
-    """A zero that it cannot know before `x`. It ignores barriers, so only this ties a weight's conversion to its use.
+def after(x: Array, bits: Int[Array, "*shape"]) -> Array:
+    """`bits`, changed by a zero that it cannot know before `x`. Barriers do not tie a conversion to its use here.
 
-    The converted weight would otherwise be shared with the backward pass, which keeps a wide copy of the whole model.
+    It would share a converted weight with the backward pass, or between a loop's turns, and so keep all of them.
     """
-    return 0 * x.ravel()[0].astype(jnp.float32) if _needed() else jnp.zeros((), jnp.float32)
+    return bits ^ (0 * x.ravel()[0].astype(jnp.float32)).astype(bits.dtype) if _needed() else bits
 
 
 def widened(tokens: Float[Array, "tokens width"], w: Array) -> tuple[Array, Array]:
     """A product's operands, in float32 where bfloat16 is emulated. For a few tokens, converting `w` costs more."""
-    if backend.current().bfloat16_products or w.dtype != jnp.bfloat16 or len(tokens) < 64:
+    if backend.current().bfloat16_products or w.dtype != jnp.bfloat16 or len(tokens) < 128:
         return tokens, w
-    return tokens.astype(jnp.float32), w.astype(jnp.float32) + zero_after(tokens)
+    tokens, w = jax.lax.optimization_barrier((tokens, w))
+    return tokens.astype(jnp.float32), after(tokens, w.view(jnp.uint16)).view(jnp.bfloat16).astype(jnp.float32)
 
 
 def with_row_major_left(product: Callable[[Array, Array], Array], left: Array, right: Array) -> Array:
