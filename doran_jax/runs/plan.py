@@ -53,7 +53,14 @@ def _figures(layout: Layout) -> dict[str, Any]:
     memory = layout.memory.estimate(micro.rows, micro.length, micro.remat, micro.attention)
     longest = micros[-1].length
     evaluation = advice.evaluation_bytes(layout, longest)
-    fits = max(sum(memory.values()), *evaluation.values()) <= layout.capacity
+    too_large = [name for name, size in evaluation.items() if size > layout.capacity]
+    training_fits = sum(memory.values()) <= layout.capacity
+    fits = training_fits and not too_large
+    fault = (
+        f"Training fits, but {' and '.join(too_large)} at this length would not."
+        if training_fits
+        else "It does not fit."
+    )
     figures = {
         "base_parameters": layout.parameter_counts["base"],
         "trainable_parameters": groups.total(),
@@ -68,7 +75,7 @@ def _figures(layout: Layout) -> dict[str, Any]:
         "evaluation_bytes": evaluation,
         "device_bytes": layout.capacity,
         "fits": fits,
-        "verdict": "It fits." if fits else f"It does not fit. {advice.cheapest_change(layout, longest)}",
+        "verdict": "It fits." if fits else f"{fault} {advice.cheapest_change(layout, longest)}",
         "notes": [*(task.data_notes() if data else []), *advice.idle_devices(layout, data, micros[0])],
     }
     if data:
