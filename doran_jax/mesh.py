@@ -54,8 +54,9 @@ def put_rows(tree: Tree) -> Tree:
     if axis_size(*AXES) == 1:
         return jax.device_put(tree)
     sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(ROW_AXES))
+    return jax.tree.map(lambda array: put_slices(array, sharding), tree)
 
-    def put(array: np.ndarray) -> Any:
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    return jax.tree.map(put, tree)
+def put_slices(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """Gives this host's devices their slices of an array that every host holds whole."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -46,6 +46,7 @@ def test_a_transformers_4_config_and_long_rows(llama, tmp_path):
     [
         ({"model_type": "gemma"}, "model_type 'gemma'"),
         ({"hidden_act": "gelu"}, "hidden_act to 'gelu'"),
+        ({"hidden_act": "gelu", "hidden_activation": "gelu"}, "hidden_act to 'gelu'"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type to 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -152,7 +152,7 @@ def test_a_gradient_holds_no_dequantized_copy_of_the_model(tmp_path):
 
 
 def test_a_plan_that_does_not_fit_names_the_flag_and_its_memory(tmp_path, capsys):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))  # The 7B shape.
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": None}))  # 7B.
     flags = ["plan", "--model", tmp_path, "--device", "rtx4060", "--json"]
     tiny.doran(*flags)
     verdict = json.loads(capsys.readouterr().out)["verdict"]

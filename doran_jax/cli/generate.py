@@ -58,7 +58,7 @@ class Generate(Answers, ReadsData):
     """Above 1, search with this many beams."""
     batch_size: int = 32
     """At most this many prompts are answered at once."""
-    json: tyro.conf.FlagCreatePairsOff[bool] = False
+    json: bool = False
     """Print one JSON object for each prompt."""
 
 

@@ -34,7 +34,7 @@ def stored_kind(config: dict[str, Any], name: str) -> str | None:
 
 def is_skipped(config: dict[str, Any], module: str) -> bool:
     """Whether config.json says that a module was left in 16 bits. Plans rely on this; loading asks the tensors."""
-    patterns = config.get("quantization_config", {}).get("llm_int8_skip_modules") or []
+    patterns = config["quantization_config"].get("llm_int8_skip_modules") or []
     return any(re.match(rf"(?:{pattern})(\.|$)", module) or module.endswith(pattern) for pattern in patterns)
 
 

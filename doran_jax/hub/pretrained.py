@@ -15,7 +15,7 @@ from doran_jax.errors import UserError, require
 from doran_jax.hub import bitsandbytes, families
 from doran_jax.hub.source import WEIGHT_FILES, Source
 from doran_jax.hub.tensors import Tensors
-from doran_jax.mesh import for_each_array
+from doran_jax.mesh import for_each_array, put_slices
 from doran_jax.models.settings import Compute
 from doran_jax.ops.quantized import Weight, dequantize, quantize
 from doran_jax.trees import Tree, by_path, map_by_path
@@ -71,7 +71,9 @@ class Pretrained:
             if name not in tensors.states or not _is_projection(path):
                 return self.read(path, dtype, sharding)
             kernel = jax.tree.map(lambda array: array[:, self.rows.get(path, slice(None))], tensors.kernel(name))
-            return jax.tree.map(_put, kernel, for_each_array(kernel, sharding)) if sharding else jax.device_put(kernel)
+            if sharding is None:
+                return jax.device_put(kernel)
+            return jax.tree.map(put_slices, kernel, for_each_array(kernel, sharding))
         stored = self.read(path, dtype, sharding)
         if not self._is_quantized(path):
             return stored
@@ -149,8 +151,10 @@ class Pretrained:
         return {path: leaf.shape[:: -1 if is_flipped(path) else 1] for path, leaf in by_path(self._template).items()}
 
     def _is_quantized(self, path: str) -> bool:
+        if not (self.quantization and _is_projection(path)):
+            return False
         module = self.family.module_name(path).removesuffix(".weight")
-        return bool(self.quantization) and _is_projection(path) and not bitsandbytes.is_skipped(self.config, module)
+        return not (self.stored_quantization and bitsandbytes.is_skipped(self.config, module))
 
     @functools.cached_property
     def _template(self) -> Tree:
@@ -205,7 +209,3 @@ def _quantized_shapes(shape: tuple[int, ...], kind: str, dtype: Any) -> Tree:
 def _quantizer(shape: tuple[int, ...], kind: str, dtype: jnp.dtype, sharding: NamedSharding | None) -> Any:
     shardings = for_each_array(_quantized_shapes(shape, kind, dtype), sharding)
     return jax.jit(lambda w: quantize(w, kind, dtype), out_shardings=shardings)
-
-
-def _put(array: np.ndarray, sharding: NamedSharding) -> Array:
-    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from doran_jax.models import vit
-from doran_jax.models.dense import Dense
-from doran_jax.models.extras import with_parallel_adapter
-from doran_jax.models.llama import gated
+from doran_jax.models.llama import GatedMLP
 from doran_jax.models.settings import Compute, Footprint
 from doran_jax.models.stack import run_layer
 from doran_jax.ops.backend import wide
@@ -29,18 +27,6 @@ class Dinov2Architecture(vit.ViTArchitecture):
         return Footprint(residual=2 * self.width, mlp=self.mlp_width * (2 if self.swiglu else 1))
 
 
-class SwiGLU(nn.Module):
-    arch: Dinov2Architecture
-    compute: Compute
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        dtype = self.compute.dtype
-        gate, up = (Dense(self.arch.mlp_width, True, dtype, name=name)(x) for name in ("gate", "up"))
-        y = Dense(self.arch.width, True, dtype, name="down")(gated("silu", gate, up))
-        return with_parallel_adapter(self, x, y, dtype)
-
-
 class Layer(nn.Module):
     arch: Dinov2Architecture
     compute: Compute
@@ -56,7 +42,10 @@ class Layer(nn.Module):
         x, branch = fork(x)
         normed = vit.layer_norm(arch, "attention_norm", branch)
         x += scaled("attention_gain", vit.Attention(arch, self.compute, name="attention")(normed, normed, self.rows))
-        mlp = (SwiGLU if arch.swiglu else vit.MLP)(arch, self.compute, name="mlp")
+        if arch.swiglu:
+            mlp: nn.Module = GatedMLP(arch.mlp_width, True, "silu", self.compute.dtype, name="mlp")
+        else:
+            mlp = vit.MLP(arch, self.compute, name="mlp")
         return x + scaled("mlp_gain", mlp(vit.layer_norm(arch, "mlp_norm", x)))
 
 

@@ -122,17 +122,18 @@ def gated(activation: str, gate: Array, x: Array) -> Array:
     return getattr(jax.nn, activation)(gate) * x
 
 
-class MLP(nn.Module):
-    arch: LlamaArchitecture
-    compute: Compute
+class GatedMLP(nn.Module):
+    hidden: int
+    use_bias: bool
+    activation: str
+    dtype: str
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        arch, dtype = self.arch, self.compute.dtype
-        gate = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="gate")(x)
-        up = Dense(arch.mlp_width, arch.mlp_bias, dtype, name="up")(x)
-        y = Dense(arch.width, arch.mlp_bias, dtype, name="down")(gated(arch.activation, gate, up))
-        return with_parallel_adapter(self, x, y, dtype)
+        gate = Dense(self.hidden, self.use_bias, self.dtype, name="gate")(x)
+        up = Dense(self.hidden, self.use_bias, self.dtype, name="up")(x)
+        y = Dense(x.shape[-1], self.use_bias, self.dtype, name="down")(gated(self.activation, gate, up))
+        return with_parallel_adapter(self, x, y, self.dtype)
 
 
 class Layer(nn.Module):
@@ -148,7 +149,8 @@ class Layer(nn.Module):
         arch = self.arch
         y, cache = self.mixer()(rms_norm(arch, "attention_norm", x), context, rotation, cache)
         x = x + (rms_norm(arch, "attention_output_norm", y) if arch.branch_norms else y)
-        y = MLP(arch, self.compute, name="mlp")(rms_norm(arch, "mlp_norm", x))
+        mlp = GatedMLP(arch.mlp_width, arch.mlp_bias, arch.activation, self.compute.dtype, name="mlp")
+        y = mlp(rms_norm(arch, "mlp_norm", x))
         return x + (rms_norm(arch, "mlp_output_norm", y) if arch.branch_norms else y), cache
 
 

@@ -23,7 +23,7 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
         earlier = Config.from_dict(stored["config"])
         if earlier.model == config.model:
             config = config.with_defaults(revision=earlier.revision)  # The hub's branch may have moved.
-        if stored["format"] == 1 and "template" in stored["facts"]:
+        if is_text_of_format_1(stored):
             config = with_text_defaults_of_format_1(config)
         given, used = config.flat(), earlier.flat()
         defaulted = [*stored.get("defaulted", []), "adapter.targets"]  # Listed only since the default became all.
@@ -65,6 +65,10 @@ def require_same_run(folder: RunFolder, stored: dict[str, Any], record: dict[str
     if record["steps"] > stored["steps"]:
         advice += f", and to train this run further, add --init-from {folder.path}"
     require(not changed, f"{folder.path} holds a different run:\n{changed}\n{advice}.")
+
+
+def is_text_of_format_1(record: dict[str, Any]) -> bool:
+    return record["format"] == 1 and "template" in record["facts"]
 
 
 def with_text_defaults_of_format_1(config: Config) -> Config:

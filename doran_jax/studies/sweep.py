@@ -9,7 +9,7 @@ from typing import Any
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, UserError, require
 from doran_jax.runs.layout import KeptBase
-from doran_jax.runs.record import with_text_defaults_of_format_1
+from doran_jax.runs.record import is_text_of_format_1, with_text_defaults_of_format_1
 from doran_jax.runs.train import train
 from doran_jax.studies.folder import Outcome, SweepFolder
 from doran_jax.studies.grid import Cell, Sweep
@@ -77,7 +77,7 @@ class Runner:
     def _train(self, name: str) -> Outcome:
         config = self.configs[name]
         template = self._earlier.get(_source(config), {}).get("facts", {}).get("template")
-        if any(record["format"] == 1 and "template" in record["facts"] for record in self._earlier.values()):
+        if any(map(is_text_of_format_1, self._earlier.values())):
             config = with_text_defaults_of_format_1(config)
         data = config.data.with_given(spare_test=True).with_defaults(template=template)
         try:

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 
 from doran_jax.data.text.messages import Message
-from doran_jax.data.text.prompts import UNANSWERED
-from doran_jax.data.text.records import Record
+from doran_jax.data.text.records import UNANSWERED, Record
 from doran_jax.errors import UserError, require
 from doran_jax.mesh import ROW_AXES, axis_size, put_rows, shard_rows
 from doran_jax.models.decode import PROMPT_MULTIPLE, advance

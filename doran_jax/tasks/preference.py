@@ -114,7 +114,7 @@ class PreferenceTask(LanguageTask):
 
     def evaluate(self, params: Tree, held_out: list[Question], resumable: Resumable) -> Evaluation:
         if not held_out[0].record.rejected:
-            return super().evaluate({name: params[name] for name in params if name != REFERENCE}, held_out, resumable)
+            return super().evaluate(_policy(params), held_out, resumable)
         scores = self._scores(params, held_out, resumable)
         results: dict[str, Any] = {name: float(each.mean()) for name, each in scores.items()}
         predictions = [_prediction(q, margin) for q, margin in zip(held_out, scores["margin"].tolist(), strict=True)]
@@ -131,10 +131,13 @@ class PreferenceTask(LanguageTask):
             return np.array([each.sum(dtype=float) for each in score(self.model(), params, sides, resumable)])
 
         sides = references_of(pairs)
-        policy = {name: params[name] for name in params if name != REFERENCE}
         # Saved parts are known by their rows alone, so only one of the two models can have them.
-        log_ratios = log_likelihoods(policy, resumable) - log_likelihoods(params[REFERENCE], UNSAVED)
+        log_ratios = log_likelihoods(_policy(params), resumable) - log_likelihoods(params[REFERENCE], UNSAVED)
         return jax.device_get(pair_scores(log_ratios.reshape(-1, 2), self.config.dpo.beta))
+
+
+def _policy(params: Tree) -> Tree:
+    return {name: params[name] for name in params if name != REFERENCE}
 
 
 def _prediction(question: Question, margin: float) -> dict[str, Any]:

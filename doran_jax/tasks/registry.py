@@ -27,9 +27,9 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     data = dataclasses.replace(config.data, train=_absolute(config.data.train), eval=_absolute(config.data.eval))
     config = dataclasses.replace(config, model=pretrained.source.name, revision=pretrained.source.commit, data=data)
     arch = pretrained.arch
-    on_pairs = pretrained.family.task == "language" and _has_pairs(config.data, metadata)
-    require(not (on_pairs and data.train_on_prompt), "--data.train-on-prompt does not apply to preference pairs.")
     is_vision = pretrained.family.task == "vision"
+    on_pairs = not is_vision and _has_pairs(config.data, metadata)
+    require(not (on_pairs and data.train_on_prompt), "--data.train-on-prompt does not apply to preference pairs.")
     image_size = (crop_size(pretrained.source.json(PROCESSOR_FILE)) or arch.image_size) if is_vision else None
     config = resolve(config, arch.width, arch.heads, image_size, on_pairs)
     return (PreferenceTask if on_pairs else TASKS[pretrained.family.task])(pretrained, config, metadata)

@@ -16,7 +16,7 @@ from doran_jax.data.row_notes import BadRow, RowNotes, require_of_row
 from doran_jax.data.text import shortening, windows
 from doran_jax.data.text.chat import QUESTION, REPLY, ChatTemplate, Conversation, contains
 from doran_jax.data.text.example import Example
-from doran_jax.data.text.records import Record
+from doran_jax.data.text.records import UNANSWERED, Record
 from doran_jax.data.text.templates import as_chat_template, render_prompt
 from doran_jax.data.text.tokens import Tokens
 from doran_jax.errors import UserError, require
@@ -109,7 +109,7 @@ class Encoder:
         """Of each text, or of what comes before each record's response."""
         ids = []
         for prompt in prompts:
-            record = Record("--prompt", "prompt", "-", prompt) if isinstance(prompt, str) else prompt
+            record = Record("--prompt", "prompt", UNANSWERED, prompt) if isinstance(prompt, str) else prompt
             encoder = self._for_prompt(record)
             try:
                 text = encoder._prompt(encoder._escaped(record))

@@ -10,13 +10,11 @@ from doran_jax.data.tables import FORMATS, EncodingError, NoHeaderError, Row, is
 from doran_jax.data.text import messages
 from doran_jax.data.text.columns import SHAPES, Columns
 from doran_jax.data.text.messages import Message
-from doran_jax.data.text.records import Record, parse
+from doran_jax.data.text.records import UNANSWERED, Record, parse
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_lines
 
 Prompt = str | Sequence[Message] | Record
-UNANSWERED = "-"
-"""Stands where a record has its response."""
 
 
 def as_record(prompt: Prompt, system: str | None, where: str) -> Record:

@@ -15,6 +15,8 @@ from doran_jax.data.text.messages import Message, Turn, as_text
 from doran_jax.errors import UserError, require
 
 MOST_LABELS = 2000
+UNANSWERED = "-"
+"""Stands for the response of a record that is only a prompt."""
 
 
 @dataclass(frozen=True, slots=True)

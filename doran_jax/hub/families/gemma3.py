@@ -16,7 +16,6 @@ RENAMES = (
 
 def architecture(stored: dict[str, Any]) -> LlamaArchitecture:
     config = llama.completed(stored)
-    require_implemented(config, "hidden_activation", "gelu_pytorch_tanh")
     require_implemented(config, "use_bidirectional_attention", False, None)
     for key in ("final_logit_softcapping", "attn_logit_softcapping"):
         require_implemented(config, key, None)
@@ -24,7 +23,7 @@ def architecture(stored: dict[str, Any]) -> LlamaArchitecture:
     for parameters in (ropes["full_attention"], ropes["sliding_attention"]):
         require_implemented(parameters, "partial_rotary_factor", 1.0, None)
     return LlamaArchitecture(
-        **llama.decoder_settings(config),
+        **llama.decoder_settings(config, activation=("hidden_activation", "gelu_pytorch_tanh")),
         rope=llama.rope_of(ropes["full_attention"], config),
         sliding_rope=llama.rope_of(ropes["sliding_attention"], config),
         windows=llama.windows_by_layer_type(config),

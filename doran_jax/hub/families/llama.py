@@ -48,12 +48,14 @@ def completed(stored: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def decoder_settings(config: dict[str, Any]) -> dict[str, Any]:
+def decoder_settings(
+    config: dict[str, Any], activation: tuple[str, ...] = ("hidden_act", "silu", "swish")
+) -> dict[str, Any]:
+    """`activation` is the key that names the MLP's, followed by the values that are implemented."""
+    require_implemented(config, *activation)
     require_implemented(config, "attention_dropout", 0.0)
     require_implemented(config, "rope_interleaved", False)
     require_implemented(config, "is_causal", True)
-    if "hidden_activation" not in config:
-        require_implemented(config, "hidden_act", "silu", "swish")
     return {
         "depth": config["num_hidden_layers"],
         "width": config["hidden_size"],

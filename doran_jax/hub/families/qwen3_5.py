@@ -50,9 +50,6 @@ def interleaving(arch: HybridArchitecture, name: str) -> int:
     return arch.heads if ".q_proj." in name else 1
 
 
-TEXT = Family("language", ("qwen3_5_text",), architecture, Hybrid, RENAMES, interleaving=interleaving)
 STORED_RENAMES = ((r"^model\.", "model.language_model."),)
-FAMILIES = [
-    dataclasses.replace(TEXT, stored_renames=STORED_RENAMES),
-    dataclasses.replace(TEXT, model_types=("qwen3_5",), stored_renames=STORED_RENAMES, is_multimodal=True),
-]
+TEXT = Family("language", ("qwen3_5_text",), architecture, Hybrid, RENAMES, STORED_RENAMES, interleaving)
+FAMILIES = [TEXT, dataclasses.replace(TEXT, model_types=("qwen3_5",), is_multimodal=True)]
