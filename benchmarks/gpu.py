@@ -135,7 +135,7 @@ def main(options, scratch):
 
     jax.config.update("jax_platforms", "cpu")  # This process must leave the GPU's memory to those that it times.
     deadline = time.monotonic() + options.seconds
-    report = {"versions": {name: importlib.metadata.version(name) for name in ("doran-jax", "jax", "torch", "peft")}}
+    report = {"versions": {name: importlib.metadata.version(name) for name in ("jax", "torch", "peft")}}
     for name, function in stages(scratch, options.tiny):
         try:
             report[name] = function(max(deadline - time.monotonic(), 0))

@@ -1,8 +1,9 @@
 import os
 import tempfile
 
-# Before JAX starts: the CPU, no network, and caches that are not the user's.
-os.environ["JAX_PLATFORMS"] = "cpu"
+# Before JAX starts: the CPU unless another device is asked for, no network, and caches that are not the user's.
+os.environ["JAX_PLATFORMS"] = os.environ.get("DORAN_TEST_PLATFORMS", "cpu")
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share a GPU.
 os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["HF_HOME"] = _cache.name
 os.environ["TFDS_DATA_DIR"] = os.path.join(_cache.name, "tfds")

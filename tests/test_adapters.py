@@ -10,8 +10,9 @@ import tiny
 
 import doran_jax
 from doran_jax import AdapterConfig, UserError, attach, init, merge
-from doran_jax.adapters.norm import column_norms, squared_column_norms
+from doran_jax.adapters.norm import norms_of
 from doran_jax.models.dense import Dense, dropout
+from doran_jax.structs import LowRankKernel
 from doran_jax.trees import by_path
 
 KEY = jax.random.key(0)
@@ -129,7 +130,7 @@ def test_norms_of_a_bfloat16_kernel_have_float32_accuracy():
     draw = np.random.default_rng(0)
     w = jnp.asarray(draw.standard_normal((64, 24)), jnp.bfloat16)
     a, b = draw.standard_normal((64, 4), np.float32), draw.standard_normal((4, 24), np.float32)
-    ours = jax.value_and_grad(lambda a: column_norms(w, squared_column_norms(w), a, b).sum())(a)
+    ours = jax.value_and_grad(lambda a: norms_of(LowRankKernel(w, a, b)).sum())(a)
     dense = jax.value_and_grad(lambda a: jnp.linalg.norm(w.astype(jnp.float32) + a @ b, axis=0).sum())(a)
     tiny.assert_trees_close(ours, dense, rtol=1e-5, atol=1e-5)
 

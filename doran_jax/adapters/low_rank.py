@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from doran_jax.adapters import hypernetwork, magnitude
-from doran_jax.adapters.norm import column_norms, squared_column_norms
+from doran_jax.adapters.norm import norms_of, overlap_of, overlaps_of, squared_column_norms
+from doran_jax.adapters.stacking import Stack
 from doran_jax.adapters.targets import Weights, as_matrix, find_targets, matching, matrix_shape, uniform_factor
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import require
@@ -30,21 +31,40 @@ def init(key: Array, weights: Weights, config: AdapterConfig) -> Tree:
         w, shape = weights[f"{module}/kernel"], matrix_shape(weights, module, config)
         kernels[module], trunk = _init_kernel(key, index, w, shape, w2b_shape, config)
         if trunk:
-            trunks[parent(module) or "."] = trunk
+            trunks[_block(module)] = trunk
     return {"kernels": kernels} | ({"hypernetworks": trunks} if trunks else {})
 
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, LowRankKernel]:
-    kernels = {}
-    for module, leaves in adapter["kernels"].items():
-        trunk = adapter.get("hypernetworks", {}).get(parent(module) or ".")
-        frozen = weights[f"{module}/kernel"], weights.get(f"{module}/squared_norms")
-        kernels[f"{module}/kernel"] = _emit_kernel(*frozen, leaves, trunk, config)
-    return kernels
+    trunks = adapter.get("hypernetworks", {})
+    return {
+        f"{module}/kernel": _emit_kernel(weights[f"{module}/kernel"], leaves, trunks.get(_block(module)), config)
+        for module, leaves in adapter["kernels"].items()
+    }
+
+
+def emit_stack(
+    weights: Weights, stack: Stack, trunks: list[Stack], overlaps: Array | None, config: AdapterConfig
+) -> tuple[Stack, Array | None]:
+    """`emit` for alike kernels, from `weights` that hold their `cached_norms`. Also returns their `a^T W0`.
+
+    A backward pass that is given those `overlaps` need not read the frozen weights for them again.
+    """
+    leaves, paths = stack.arrays, tuple(f"{module}/kernel" for module in stack.names)
+    blocks = [_block(module) for module in stack.names]
+    trunk = trunks[0].take(blocks) if "w2a" in leaves else None
+    a, b = jax.vmap(functools.partial(_factors, config=config))(leaves, trunk)
+    if "m" not in leaves:
+        return Stack(_kernel(a, b, None, config), paths), None
+    computed = overlaps_of(a, [as_matrix(weights[path], b.shape[-1]) for path in paths])
+    overlaps = computed if overlaps is None else _known_to_equal(overlaps, computed)
+    squared_norms = jnp.stack([weights[f"{module}/squared_norms"] for module in stack.names])
+    gain = jax.vmap(functools.partial(magnitude.gain, config=config))(squared_norms, overlaps, a, b, leaves)
+    return Stack(_kernel(a, b, gain, config), paths), overlaps
 
 
 def cached_norms(weights: Weights, adapter: Tree) -> dict[str, Array]:
-    """`colsum(W0^2)`, which `emit` takes from its weights if they have it. In the adapter, it could be decayed."""
+    """`colsum(W0^2)`, which is computed once for a whole run. In the adapter, it could be decayed."""
     return {
         f"{module}/squared_norms": squared_column_norms(as_matrix(weights[f"{module}/kernel"], len(leaves["m"])))
         for module, leaves in adapter.get("kernels", {}).items()
@@ -66,23 +86,44 @@ def _init_kernel(
     return leaves | {"w2a": a, "w2b": jnp.zeros(w2b_shape, dtype)}, hypernetwork.init_trunk(trunk_key, config, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=4)
-def _emit_kernel(
-    w: Array, squared_norms: Array | None, leaves: Tree, trunk: Tree, config: AdapterConfig
-) -> LowRankKernel:
+@functools.partial(jax.jit, static_argnums=3)
+def _emit_kernel(w: Array, leaves: Tree, trunk: Tree, config: AdapterConfig) -> LowRankKernel:
+    a, b = _factors(leaves, trunk, config)
+    if "m" not in leaves:
+        return _kernel(a, b, None, config)
+    matrix = as_matrix(jax.lax.stop_gradient(w), b.shape[1])
+    gain = magnitude.gain(squared_column_norms(matrix), overlap_of(a, matrix), a, b, leaves, config)
+    return _kernel(a, b, gain, config)
+
+
+def _factors(leaves: Tree, trunk: Tree, config: AdapterConfig) -> tuple[Array, Array]:
     if "w2a" in leaves:
         a, b = hypernetwork.emit_a(trunk, leaves["w2a"]), hypernetwork.emit_b(trunk, leaves["w2b"], len(leaves["m"]))
     else:
         a, b = leaves["a"], leaves["b"]
-    b = b * config.scale
-    matrix = as_matrix(jax.lax.stop_gradient(w), b.shape[1])
-    squared_norms = squared_column_norms(matrix) if squared_norms is None else squared_norms
-    gain = magnitude.gain(matrix, squared_norms, a, b, leaves, config) if "m" in leaves else None
+    return a, b * config.scale
+
+
+def _kernel(a: Array, b: Array, gain: Array | None, config: AdapterConfig) -> LowRankKernel:
     return LowRankKernel(None, a, b, gain, dropout=config.dropout or 0.0)
+
+
+def _block(module: str) -> str:
+    """The name of the trunk that `module` shares with its siblings."""
+    return parent(module) or "."
+
+
+@jax.custom_jvp
+def _known_to_equal(known: Array, computed: Array) -> Array:
+    """`known`, with the derivative of `computed`, whose own value is then never needed."""
+    return known
+
+
+_known_to_equal.defjvp(lambda values, tangents: (values[0], tangents[1]))
 
 
 def dora_magnitude(kernel: LowRankKernel) -> Array | None:
     """The magnitude with which plain DoRA has this kernel's gain: `m n / (n + tau)`."""
     if kernel.gain is None:
         return None
-    return kernel.gain * column_norms(kernel.w, squared_column_norms(kernel.w), kernel.a, kernel.b)
+    return kernel.gain * norms_of(kernel)

@@ -24,10 +24,10 @@ def tau_of(leaves: dict[str, Array], squared_norms: Array, config: AdapterConfig
 
 
 def gain(
-    w: Array, squared_norms: Array, a: Array, b: Array, leaves: dict[str, Array], config: AdapterConfig
+    squared_norms: Array, overlap: Array, a: Array, b: Array, leaves: dict[str, Array], config: AdapterConfig
 ) -> Float[Array, " outputs"]:
     """`m / (n + tau)`. Without tau, an all-zero column has no direction to rescale and gets a gain of 1."""
-    norms = column_norms(w, squared_norms, a, b)
+    norms = column_norms(squared_norms, overlap, a, b)
     if config.detaches_norm:
         norms = jax.lax.stop_gradient(norms)
     denominator = norms + tau_of(leaves, squared_norms, config)

@@ -1,8 +1,10 @@
 """Which leaves train, and which of those get weight decay."""
 
+import jax
 import optax
 
-from doran_jax.trees import Tree, by_path, map_by_path
+from doran_jax.adapters.stacking import Stack
+from doran_jax.trees import Tree, by_path, is_quantized, map_by_path, path_name
 
 
 def labels(tree: Tree) -> Tree:
@@ -11,12 +13,18 @@ def labels(tree: Tree) -> Tree:
     Magnitudes, tau, biases and other vectors get no decay.
     """
 
-    def label(path: str, leaf: Tree) -> str:
-        if path.startswith("base/") or path.rpartition("/")[2].startswith("frozen_"):
-            return "frozen"
-        return "decay" if leaf.ndim > 1 else "no_decay"
+    def label(path: jax.tree_util.KeyPath, node: Tree) -> Tree:
+        if isinstance(node, Stack):
+            return jax.tree.map(lambda leaf: _by_axes(leaf.ndim - 1), node)
+        name = path_name(path)
+        is_frozen = name.startswith("base/") or name.rpartition("/")[2].startswith("frozen_")
+        return "frozen" if is_frozen else _by_axes(node.ndim)
 
-    return map_by_path(label, tree)
+    return jax.tree.map_with_path(label, tree, is_leaf=lambda node: isinstance(node, Stack) or is_quantized(node))
+
+
+def _by_axes(count: int) -> str:
+    return "decay" if count > 1 else "no_decay"
 
 
 def decay_mask(tree: Tree) -> Tree:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters import full, low_rank, parallel, prefix, token_rows, vera
 from doran_jax.adapters.norm import exact_matmul
+from doran_jax.adapters.stacking import by_name, stack
 from doran_jax.adapters.targets import Weights
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import UserError, require
@@ -67,7 +68,7 @@ def weights_of(base: Tree) -> dict[str, Array]:
 
 
 def weights_for_emit(base: Tree, adapter: Tree) -> dict[str, Array]:
-    """`weights_of(base)`, with what `emit` would otherwise compute from them at each call."""
+    """`weights_of(base)`, with what `emit_stacked` would otherwise compute from them at each call."""
     weights = weights_of(base)
     return weights | low_rank.cached_norms(weights, adapter)
 
@@ -78,15 +79,36 @@ def split_whole(adapter: Tree) -> tuple[Tree, dict[str, Array]]:
 
 
 def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, Any]:
-    """The first half of `attach`: all that depends on the adapter, by path, and nothing of the base.
-
-    The train step differentiates this once, however many micro-batches use the result.
-    """
+    """The first half of `attach`: all that depends on the adapter, by path, and nothing of the base."""
     try:
         changes = METHODS[config.method].emit(weights, adapter, config)
     except KeyError as missing:
         raise UserError(f"The adapter does not fit this base model and method: {missing} is missing.") from None
     return changes | token_rows.emit(adapter.get("token_rows", {})) | adapter.get("weights", {})
+
+
+class Changes(NamedTuple):
+    """What `emit` makes, with alike low-rank kernels stacked."""
+
+    stacks: list[Any]
+    others: dict[str, Any]
+
+    def by_path(self) -> dict[str, Any]:
+        return by_name(self.stacks) | self.others
+
+
+def emit_stacked(
+    weights: Weights, adapter: Tree, config: AdapterConfig, overlaps: list[Any] | None = None
+) -> tuple[Changes, list[Any]]:
+    """`emit` as the train step calls it, on `weights_for_emit`. See `low_rank.emit_stack` for the `overlaps`."""
+    adapter = stack(adapter)
+    stacks, trunks = adapter.get("kernels", []), adapter.get("hypernetworks", [])
+    emitted = [
+        low_rank.emit_stack(weights, each, trunks, known, config)
+        for each, known in zip(stacks, overlaps or [None] * len(stacks), strict=True)
+    ]
+    others = emit(weights, adapter | {"kernels": {}}, config)
+    return Changes([each for each, _ in emitted], others), [overlap for _, overlap in emitted]
 
 
 def overlay(base: Tree, changes: Mapping[str, Any], dropout_key: Array | None = None) -> Tree:

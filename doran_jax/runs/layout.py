@@ -46,10 +46,18 @@ class Layout:
         return jax.eval_shape(self._new_adapter, self.base)
 
     @functools.cached_property
+    def stacked(self) -> tuple[transform.Changes, Any]:
+        """The shapes of what the adapter computes in each step, and of its overlaps."""
+
+        def emit(base: Tree, adapter: Tree) -> Any:
+            return transform.emit_stacked(transform.weights_for_emit(base, adapter), adapter, self.task.config.adapter)
+
+        return jax.eval_shape(emit, self.base, transform.split_whole(self.adapter)[0])
+
+    @functools.cached_property
     def emitted(self) -> dict[str, Any]:
-        """The shapes of what the adapter computes in each step, by path."""
-        emit = functools.partial(transform.emit, config=self.task.config.adapter)
-        return jax.eval_shape(emit, by_path(self.base), transform.split_whole(self.adapter)[0])
+        """The same changes, by path."""
+        return jax.eval_shape(transform.Changes.by_path, self.stacked[0])
 
     @functools.cached_property
     def memory(self) -> MemoryModel:
@@ -67,6 +75,10 @@ class Layout:
         """Shapes with their shardings, as a checkpoint is restored into."""
         layouts = sharding.shardings(shapes, self.devices)
         return jax.tree.map(lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, layouts)
+
+    def replicated(self, shapes: Tree) -> Tree:
+        everywhere = jax.NamedSharding(self.devices, jax.P())
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), shapes)
 
     def load_base(self) -> Tree:
         return self.task.pretrained.load(self.task.config.dtype, lambda path: sharding.sharding_of(path, self.devices))

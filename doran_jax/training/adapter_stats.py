@@ -11,7 +11,7 @@ from etils import epath
 from jaxtyping import Array
 
 from doran_jax.adapters import magnitude, transform
-from doran_jax.adapters.norm import column_norms, squared_column_norms
+from doran_jax.adapters.norm import norms_of, squared_column_norms
 from doran_jax.config import AdapterConfig
 from doran_jax.mesh import replicate
 from doran_jax.structs import LowRankKernel
@@ -56,15 +56,14 @@ def layer_statistics(base: Tree, adapter: Tree, config: AdapterConfig) -> dict[s
         for path, kernel in transform.emit(weights, adapter, config).items()
         if isinstance(kernel, LowRankKernel)
     }
-    return jax.tree.map(float, measured)
+    return jax.tree.map(float, jax.device_get(measured))
 
 
 @functools.partial(jax.jit, static_argnums=2)
 def _measure(kernel: LowRankKernel, leaves: Tree, config: AdapterConfig) -> dict[str, Array]:
-    squared_norms = squared_column_norms(kernel.w)
-    norms = column_norms(kernel.w, squared_norms, kernel.a, kernel.b)
+    norms = norms_of(kernel)
     measured = {"least_norm": norms.min(), "mean_norm": norms.mean()}
     if kernel.gain is not None:
         measured |= {"least_gain": kernel.gain.min(), "mean_gain": kernel.gain.mean(), "most_gain": kernel.gain.max()}
-        measured["tau"] = jnp.asarray(magnitude.tau_of(leaves, squared_norms, config))
+        measured["tau"] = jnp.asarray(magnitude.tau_of(leaves, squared_column_norms(kernel.w), config))
     return replicate(measured)

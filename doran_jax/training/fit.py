@@ -12,6 +12,7 @@ import jax
 import optax
 
 from doran_jax.adapters.masking import freeze
+from doran_jax.adapters.stacking import stack, unstack
 from doran_jax.config import AdapterConfig
 from doran_jax.data.order import Batch
 from doran_jax.data.prefetch import map_ahead
@@ -21,6 +22,7 @@ from doran_jax.ops import allocator, backend
 from doran_jax.training import cluster, placement
 from doran_jax.training.checkpoints import Checkpoints
 from doran_jax.training.hooks import Hook, Progress
+from doran_jax.training.optimizer import ADAMW
 from doran_jax.training.step import Loss, State, Step
 from doran_jax.trees import Tree, count_rows, split_rows
 
@@ -70,26 +72,30 @@ def fit(
     """
     require(steps > 0, f"steps must be above 0, not {steps}.")
     hooks = sorted(hooks, key=lambda hook: isinstance(hook, Checkpoints))
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(jax.set_mesh(placement.mesh_of(mesh)))
+    with contextlib.ExitStack() as contexts:
+        contexts.enter_context(jax.set_mesh(placement.mesh_of(mesh)))
         base = placement.place(base)
         # Copies, because each step reuses the memory of both, and an optimizer's state may hold a caller's array.
         adapter = placement.place(adapter, copy=True)
-        progress = Progress(base, config, adapter, placement.place(freeze(optimizer).init(adapter), copy=True), steps)
-        del adapter  # A restored one takes its place.
-        stack.enter_context(allocator.reuse_pages())
-        signals = stack.enter_context(cluster.StopRequests())
+        state = State(adapter, placement.place(freeze(optimizer).init(adapter), copy=True))
+        progress = Progress(base, config, state, steps)
+        del adapter, state  # A restored one takes its place.
+        contexts.enter_context(allocator.reuse_pages())
+        signals = contexts.enter_context(cluster.StopRequests())
         for hook in reversed(hooks):  # So that a checkpoint is restored before any other hook starts.
             if hasattr(hook, "running"):
-                stack.enter_context(hook.running(progress))
+                contexts.enter_context(hook.running(progress))
 
         shards = axis_size(*ROW_AXES)
         remaining = range(progress.step + 1, 0 if progress.stop else steps + 1)
         prepared = map_ahead(lambda step: _micro_batched(batches(step), micro_batch_size, shards), remaining)
         step = Step(loss, base, config, optimizer, progress.adapter)
+        if optimizer is ADAMW:  # Another might not treat a stack as it treats each of its rows.
+            progress.state = stack(progress.state)
         for _ in _take_steps(step, progress, prepared, hyperparams, seed, signals):
             for hook in hooks:
                 hook(progress)
+        progress.state = unstack(progress.state)
     if signals.agreed:
         saved = any(isinstance(hook, Checkpoints) for hook in hooks)
         log.info(f"Stopped and saved at step {progress.step}. The same command resumes." if saved else "Stopped.")
@@ -113,7 +119,7 @@ def _take_steps(
     clock = time.perf_counter()
     if (batch := next(batches, None)) is None:
         return
-    state = State(progress.adapter, progress.optimizer)
+    state = progress.state
     step.compile(state, batch.micro_batches[0], hyperparams(progress.step + 1))
     totals = step.accumulate(state.adapter, batch.micro_batches, seed, progress.step + 1)
     while batch is not None:
@@ -136,7 +142,7 @@ def _take_steps(
         if step.compile_seconds:
             metrics["compile_seconds"] = step.compile_seconds
             step.compile_seconds = 0.0
-        progress.adapter, progress.optimizer = state
+        progress.state = state
         progress.step, progress.metrics, progress.stop = number, metrics | counts, bool(signals.read())
         yield
         if progress.stop:

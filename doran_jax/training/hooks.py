@@ -13,10 +13,12 @@ from typing import Any
 
 import jax
 
+from doran_jax.adapters.stacking import unstack
 from doran_jax.adapters.transform import attach
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import DivergedError
 from doran_jax.ops import allocator
+from doran_jax.training.step import State
 from doran_jax.trees import Tree
 
 VALIDATIONS = 10
@@ -28,8 +30,8 @@ class Progress:
 
     base: Tree
     config: AdapterConfig
-    adapter: Tree
-    optimizer: Any
+    state: State
+    """As the step holds it, which may be stacked. Hooks use `adapter` and `optimizer`."""
     steps: int
     step: int = 0
     """How many have been taken."""
@@ -40,6 +42,22 @@ class Progress:
     stop: bool = False
     """Set it to end the run after this step."""
     before_save: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def adapter(self) -> Tree:
+        return unstack(self.state.adapter)
+
+    @adapter.setter
+    def adapter(self, adapter: Tree) -> None:
+        self.state = self.state._replace(adapter=adapter)
+
+    @property
+    def optimizer(self) -> Any:
+        return unstack(self.state.optimizer)
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Any) -> None:
+        self.state = self.state._replace(optimizer=optimizer)
 
     @property
     def params(self) -> Tree:

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from doran_jax.adapters import transform
 from doran_jax.adapters.masking import freeze
+from doran_jax.adapters.transform import Changes
 from doran_jax.config import AdapterConfig
 from doran_jax.mesh import put_rows
 from doran_jax.ops import allocator, backend
@@ -24,6 +25,8 @@ from doran_jax.trees import Tree, count_rows
 
 Loss = Callable[[Tree, Tree, Array], tuple[Array, Mapping[str, Array]]]
 """From parameters, one micro-batch and a random key, to the loss and any metrics, each summed over the micro-batch."""
+SUMS = ("loss", "weight")
+"""The metrics that the update reads."""
 
 
 class State(NamedTuple):
@@ -34,35 +37,30 @@ class State(NamedTuple):
 class Totals(NamedTuple):
     """Sums over micro-batches."""
 
-    grads: dict[str, Any]
-    """Of what the adapter emits, by path."""
+    grads: Changes
     metrics: dict[str, Array]
+    overlaps: Any = None
+    """What emitting leaves for its backward pass."""
 
 
-def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The changes that the adapter makes, and zeros for their gradients."""
-    changes = transform.emit(weights, adapter, config)
-    return changes, jax.tree.map(jnp.zeros_like, changes)
+def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[Changes, Changes, Any]:
+    """The changes that the adapter makes, zeros for their gradients, and the overlaps."""
+    changes, overlaps = transform.emit_stacked(weights, adapter, config)
+    return changes, jax.tree.map(jnp.zeros_like, changes), overlaps
 
 
-def micro_step(loss: Loss, base: Tree, changes: Tree, grads: Tree, rows: Tree, counters: Array) -> Totals:
+def micro_step(loss: Loss, base: Tree, changes: Changes, grads: Changes, rows: Tree, counters: Array) -> Totals:
     """`counters` are the seed, the step and the micro-batch's index."""
     key = _rekeyed(jax.random.key(counters[0]), counters[1:])
     # An NNX model carries its own keys, which would otherwise draw the same masks at each call.
     base = jax.tree.map(lambda leaf: _rekeyed(leaf, counters) if _is_key(leaf) else leaf, base)
 
-    def summed_loss(changes: Tree) -> Any:
-        return loss(transform.overlay(base, changes, key), rows, jax.random.fold_in(key, 1))
+    def summed_loss(changes: Changes) -> Any:
+        return loss(transform.overlay(base, changes.by_path(), key), rows, jax.random.fold_in(key, 1))
 
     (total, metrics), new_grads = jax.value_and_grad(summed_loss, has_aux=True)(changes)
     metrics = {"weight": count_rows(rows), **metrics, "loss": total}
     return Totals(jax.tree.map(jnp.add, grads, new_grads), {n: jnp.asarray(v, total.dtype) for n, v in metrics.items()})
-
-
-def adapter_grads(config: AdapterConfig, weights: Tree, adapter: Tree, grads: Tree, weight: Array) -> Tree:
-    """Pulls the summed gradients of the changes back to the adapter, as those of the mean loss."""
-    _, pull_back = jax.vjp(lambda adapter: transform.emit(weights, adapter, config), adapter)
-    return pull_back(jax.tree.map(lambda grad: grad / _nonzero(weight), grads))[0]
 
 
 def update_step(
@@ -70,17 +68,25 @@ def update_step(
     optimizer: optax.GradientTransformation,
     weights: Tree,
     state: State,
-    grads: Tree,
-    sums: tuple[Array, Array],
+    totals: Totals,
     hyperparams: Mapping[str, Any],
 ) -> tuple[State, Array]:
-    """`sums` are the loss and its weight. Also returns the gradient's norm."""
-    loss, weight = sums
-    grads = adapter_grads(config, weights, state.adapter, grads, weight)
+    """Pulls the gradients of the changes back to the adapter, and updates it. Also returns the gradient's norm."""
+    weight = _nonzero(totals.metrics["weight"])
+
+    def emit(adapter: Tree) -> Changes:
+        return transform.emit_stacked(weights, adapter, config, totals.overlaps)[0]
+
+    (grads,) = jax.vjp(emit, state.adapter)[1](jax.tree.map(lambda grad: grad / weight, totals.grads))
     updates, optimizer_state = freeze(optimizer).update(
-        grads, state.optimizer, state.adapter, value=loss / _nonzero(weight), **hyperparams
+        grads, state.optimizer, state.adapter, value=totals.metrics["loss"] / weight, **hyperparams
     )
     return State(optax.apply_updates(state.adapter, updates), optimizer_state), optax.tree.norm(grads)
+
+
+def with_whole(changes: Changes, whole: dict[str, Any]) -> Changes:
+    """Adds the weights that are trained whole, which pass by `emit_step` so as not to be copied."""
+    return changes._replace(others=changes.others | whole)
 
 
 def trace_micro_step(loss: Loss, base: Tree, changes: Tree, rows: Tree) -> jax.stages.Traced:
@@ -111,21 +117,23 @@ class Step:
         with ThreadPoolExecutor(3) as pool:
             emit = _jit(emit_step, 1, (), everywhere).lower(self.config, self.weights, emitting)
             self.programs["emit"] = pool.submit(emit.compile)
-            changes = jax.tree.map(lambda x: _shaped(x, everywhere), emit.out_info[0]) | whole
+            changes, _, overlaps = jax.tree.map(lambda x: _shaped(x, everywhere), emit.out_info)
+            changes = with_whole(changes, whole)
             self.programs[_signature(rows)] = pool.submit(
                 trace_micro_step(self.loss, self.base, changes, put_rows(rows)).lower().compile
             )
             jitted = _jit(update_step, 2, 3, (shardings_of(state), everywhere))
-            sums = (_shaped(jnp.zeros(()), everywhere),) * 2
-            update = jitted.lower(self.config, self.optimizer, self.weights, state, changes, sums, hyperparams)
+            totals = Totals(changes, dict.fromkeys(SUMS, _shaped(jnp.zeros(()), everywhere)), overlaps)
+            update = jitted.lower(self.config, self.optimizer, self.weights, state, totals, hyperparams)
             self.programs["update"] = pool.submit(update.compile)
         allocator.release_pages()
         self.compile_seconds += time.perf_counter() - start
 
     def accumulate(self, adapter: Tree, micro_batches: Iterable[Tree], seed: int, step: int) -> Totals:
         emitting, whole = transform.split_whole(adapter)
-        changes, grads = self.programs["emit"].result()(self.weights, emitting)
-        changes, grads = changes | whole, grads | jax.tree.map(jnp.zeros_like, whole)
+        changes, grads, overlaps = self.programs["emit"].result()(self.weights, emitting)
+        changes = with_whole(changes, whole)
+        grads = with_whole(grads, jax.tree.map(jnp.zeros_like, whole))
         sums = []
         for index, rows in enumerate(micro_batches):
             placed = put_rows(rows)
@@ -133,19 +141,19 @@ class Step:
                 jax.block_until_ready(placed)  # See `allocator.reuse_pages`.
             counters = np.array([seed % 2**32, step, index], np.uint32)
             program = self._micro_program(changes, placed)
-            grads, metrics = program(self.base, changes, grads, placed, counters)
+            grads, metrics, _ = program(self.base, changes, grads, placed, counters)
             sums.append(metrics)
             if program not in self.called:  # What a first call leaves on the heap often moves the next one's scratch.
                 self.called.append(program)
                 allocator.release_pages()
-        return Totals(grads, jax.tree.map(lambda *values: functools.reduce(jnp.add, values), *sums))
+        return Totals(grads, jax.tree.map(lambda *values: functools.reduce(jnp.add, values), *sums), overlaps)
 
     def update(self, state: State, totals: Totals, hyperparams: Mapping[str, Any]) -> tuple[State, dict[str, Array]]:
         """The new state, for which the old one's memory is used, and the step's mean metrics."""
+        sums = totals._replace(metrics={name: totals.metrics[name].astype(float) for name in SUMS})
+        state, norm = self.programs["update"].result()(self.weights, state, sums, hyperparams)
         metrics = dict(totals.metrics)
         weight = metrics.pop("weight")
-        sums = metrics["loss"].astype(float), weight.astype(float)
-        state, norm = self.programs["update"].result()(self.weights, state, totals.grads, sums, hyperparams)
         return state, {name: total / _nonzero(weight) for name, total in metrics.items()} | {"gradient_norm": norm}
 
     def _micro_program(self, changes: Tree, rows: Tree) -> jax.stages.Compiled:
