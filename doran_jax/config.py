@@ -1,4 +1,4 @@
-"""Every setting of a run, and its default. Each field is also a flag: `optim.learning_rate` is `--optim.learning-rate`.
+"""Every setting of a run. `defaults.py` fills in those left at None. Each field is also a flag.
 
 This module imports no array library, so that `--help` is instant.
 """
@@ -25,6 +25,7 @@ COLUMNS = (
     *("messages", "system", "history", "tools", "desirable", "chosen", "rejected"),
 )
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down")
+LARGEST_DEFAULT_BATCH = 32
 INCIDENTAL = ("workdir", "log_every", "checkpoint_every", "profile", "mesh", "compute", "cluster")
 """The settings that say where and how a run is carried out, and not what it is."""
 
@@ -49,7 +50,7 @@ class AdapterConfig(Section):
     dropout: NonNegative[float] | None = None
     """This share of the low-rank branch's inputs is dropped in training. Default: 0."""
     targets: tuple[str, ...] | None = None
-    """Adapt any of q k v o gate up down, or of glob patterns for a path's end. Default: all for text, else q v."""
+    """Adapt any of q k v o gate up down, or of glob patterns for a path's end. Default: all."""
     shared: tuple[str, ...] = ("q", "v")
     """DoRAN's hypernetworks emit the factors of these targets. Siblings in the tree share one pair."""
     heads: Positive[int] | None = None
@@ -167,6 +168,8 @@ class OptimConfig(Section):
     """The rate rises for this many steps. Default: a tenth of the steps, at most 100."""
     weight_decay: NonNegative[float] = 0.0
     """AdamW decays the adapter's matrices by this much, but not its magnitudes or tau."""
+    tau_rate_factor: NonNegative[float] = 1.0
+    """The logarithm of tau learns at this multiple of the learning rate."""
     clip_norm: NonNegative[float] = 1.0
     """The gradient is scaled down to at most this norm. 0 turns clipping off."""
 
@@ -194,6 +197,8 @@ class EvalConfig(Section):
     """Score multiple-choice rows in these ways. The first gives the accuracy in results.json."""
     limit: Positive[int] | None = None
     """Score a seeded sample of this many rows of each task."""
+    loss_only: bool = False
+    """Of text, report just the loss, and score no answer, choice or label."""
     exact_match: bool = True
     """Decode an answer to each free-form row, and score it."""
     longest_answer: Positive[int] = 64
@@ -299,12 +304,12 @@ class Config(Section):
     """The frozen weights and the products have this type. The adapter and the optimizer are float32."""
     quantize: Quantization | None = None
     """Store the layers' frozen weights in 4 or 8 bits. This saves memory, and costs some accuracy."""
-    batch_size: Positive[int] = 32
-    """Each optimizer step takes this many examples, over all devices."""
+    batch_size: Positive[int] | None = None
+    """Each optimizer step takes this many examples, over all devices. Default: 8 to 32, by the amount of data."""
     steps: Positive[int] | None = None
     """Train for this many steps, whatever --epochs says."""
     epochs: Positive[float] | None = None
-    """Pass over the data this many times. Default: 3 for text, 1 for preference pairs, and 20 for images."""
+    """Pass over the data this many times. Default: 1 to 3 for text and 3 to 10 for images, by the amount of data."""
     log_every: Positive[int] = 1
     """Write a line of metrics.jsonl every this many steps."""
     checkpoint_every: Positive[int] = 200
@@ -324,6 +329,10 @@ class Config(Section):
     def run_folder(self) -> str:
         return self.workdir or f"runs/{Path(str(self.model)).name}-{self.adapter.method}"
 
+    @property
+    def examples_per_step(self) -> int:
+        return self.batch_size or LARGEST_DEFAULT_BATCH
+
     def with_settings(self, settings: Mapping[str, Any]) -> "Config":
         """Changes settings given by their dotted names."""
         values, known = dataclasses.asdict(self), self.flat()
@@ -338,25 +347,3 @@ class Config(Section):
         """The inverse of `dataclasses.asdict`."""
         sections: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls)}
         return cls(**{name: sections[name](**v) if isinstance(v, dict) else v for name, v in values.items()})
-
-
-def resolve(config: Config, width: int, heads: int, image_size: int | None, on_pairs: bool = False) -> Config:
-    """Fills in the defaults that depend on the model and the objective. `image_size` is None for a language model."""
-    method = config.adapter.method
-    targets = PROJECTIONS if image_size is None and method != "vera" else AdapterConfig().patterns
-    if image_size is None:
-        rank = {"vera": 256, "prefix": 28, "parallel": min(width // 16, 256)}.get(method, 8)
-        by_width = float(f"{min(2e-4 * (4096 / width) ** 1.2, 3e-3):.0e}")
-        learning_rate = {"vera": 4e-3, "prefix": 1e-2, "full": 2e-5}.get(method, by_width) / (10 if on_pairs else 1)
-        scale, schedule, epochs = 2, "linear", 1 if on_pairs else 3
-    else:
-        rank = {"vera": 256}.get(method, 8)
-        learning_rate = {"vera": 1e-2, "prefix": 1e-2, "full": 1e-4}.get(method, 5e-3)
-        scale, schedule, epochs = 1, "cosine", 20
-    adapter = config.adapter.with_defaults(rank=rank, targets=targets, dropout=0.0, heads=heads)
-    return dataclasses.replace(
-        config.with_defaults(epochs=epochs),
-        adapter=adapter.with_defaults(alpha=scale * adapter.r),
-        data=config.data.with_defaults(image_size=image_size),
-        optim=config.optim.with_defaults(learning_rate=learning_rate, schedule=schedule),
-    )

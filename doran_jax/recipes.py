@@ -24,7 +24,7 @@ def image_classification(source: str, workdir: str, augment: bool) -> Config:
         workdir=workdir,
         batch_size=64,
         epochs=100,
-        adapter=AdapterConfig(method="doran", hidden=16),
+        adapter=AdapterConfig(method="doran", targets=("q", "v"), hidden=16),
         data=DataConfig(train=source, augment=augment),
         optim=OptimConfig(learning_rate=5e-3, weight_decay=1e-4, schedule="cosine", warmup_steps=100),
     )
@@ -35,7 +35,9 @@ def small_images(workdir: str) -> Config:
     return Config(
         model="google/vit-base-patch16-224-in21k",
         workdir=workdir,
+        batch_size=32,
         epochs=3,
+        adapter=AdapterConfig(targets=("q", "v")),
         data=DataConfig(train="vtab:eurosat", image_size=64),
     )
 

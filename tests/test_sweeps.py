@@ -15,7 +15,7 @@ from doran_jax import Config, UserError, load_run, train
 from doran_jax.cli.flags import read_config
 from doran_jax.files import write_json
 from doran_jax.runs.layout import Layout
-from doran_jax.studies import Sweep, Tune, designs, page, paper
+from doran_jax.studies import Sweep, Tune, designs, page, paper, tuning
 from doran_jax.studies.folder import SweepFolder
 from doran_jax.studies.report import report
 
@@ -153,3 +153,33 @@ def test_a_runs_report_has_each_layers_tau_norm_and_gain(trained, tmp_path):
     np.testing.assert_allclose([last["tau"], last["least_norm"], last["mean_gain"]], expected, rtol=1e-3)
     assert {path.stem for path in (run / "report").glob("*.png")} == {"loss", "tau", "least_norm", "mean_gain"}
     assert page.spreadsheet("-1.5 ± 0.2") == "-1.5 ± 0.2" and page.spreadsheet("-1+cmd") == "'-1+cmd"
+
+
+@pytest.mark.parametrize(("best", "tried"), [(1.0, 3), (8.0, 6), (1 / 4, 5), (2.0**20, 8)])
+def test_tuning_walks_to_the_best_rate(best, tried):
+    seen = set()
+    found = tuning.best_rate(lambda rates: seen.update(rates) or [1 + np.log(r / best) ** 2 for r in rates], 1.0)
+    assert (found, len(seen)) == (min(best, 64), tried)
+
+
+def test_tuning_takes_the_lower_of_tied_rates_and_backs_away_from_divergence():
+    assert tuning.best_rate(lambda rates: [{0.5: 1.01, 1: 1.0, 2: 1.5}[r] for r in rates], 1) == 0.5
+    assert tuning.best_rate(lambda rates: [1 / r if r <= 0.25 else np.inf for r in rates], 1) == 0.25
+    with pytest.raises(UserError, match="Every learning rate"):
+        tuning.best_rate(lambda rates: [np.inf] * len(rates), 1)
+
+
+def test_tune_trains_at_the_rate_that_validates_best_and_resumes(vision_flags, trained, tmp_path):
+    command = ["tune", *vision_flags, "--checkpoint-every", 99, "--workdir", tmp_path]
+    tiny.doran(*command)
+    losses = {}
+    for run in tmp_path.glob("tuning/runs/*"):
+        rate = json.loads((run / "config.json").read_text())["config"]["optim"]["learning_rate"]
+        losses[rate] = json.loads((run / "results.json").read_text())["loss"]
+        assert all("/train/" in row["image"] for row in tiny.read_rows(run / "predictions.jsonl"))
+    chosen = load_run(str(tmp_path)).task.config.optim.learning_rate
+    assert len(losses) >= 3 and losses[chosen] <= 1.02 * min(losses.values())
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.json*")}
+    tiny.doran(*command)
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.json*")}
+    assert "was not tuned" in tiny.refusal(*command, "--workdir", trained)

@@ -13,13 +13,13 @@ import transformers
 from etils import epath
 
 import doran_jax
-from doran_jax import UserError, config
+from doran_jax import UserError, config, defaults
 from doran_jax.cli.flags import parse_config
 from doran_jax.models.dense import Dense
 from doran_jax.models.sampling import Decoding
 from doran_jax.runs import lock
 from doran_jax.runs.folder import RunFolder
-from doran_jax.tasks import generation, packed_text, registry
+from doran_jax.tasks import generation, packed_text
 from doran_jax.tasks.generation import Generator
 from doran_jax.training import cluster
 
@@ -159,10 +159,12 @@ def test_decoding_takes_fewer_prompts_where_memory_is_short(llama, monkeypatch):
 
 def test_a_resumed_run_keeps_the_defaults_that_it_started_with(flags, trained, tmp_path, monkeypatch):
     run = shutil.copytree(trained, tmp_path / "run", ignore=shutil.ignore_patterns("12", "results.json"))
-    later = lambda given, *model: config.resolve(  # noqa: E731
-        given.with_given(adapter=given.adapter.with_defaults(dropout=0.3)), *model
-    )
-    monkeypatch.setattr(registry, "resolve", later)
+    for_text = defaults.for_text
+
+    def later(given, *model):
+        return for_text(given.with_given(optim=given.optim.with_defaults(schedule="constant")), *model)
+
+    monkeypatch.setattr(defaults, "for_text", later)
     tiny.doran("train", *flags, "--workdir", run)
     assert tiny.losses(run) == tiny.losses(trained)
 

@@ -29,7 +29,7 @@ class Stack:
     def split(self) -> dict[str, Tree]:
         leaves, structure = jax.tree.flatten(self.arrays)
         rows = zip(*map(_rows, leaves), strict=True)
-        return {name: structure.unflatten(row) for name, row in zip(self.names, rows, strict=True)}
+        return {name: jax.tree.unflatten(structure, row) for name, row in zip(self.names, rows, strict=True)}
 
 
 def stack(tree: Tree) -> Tree:

@@ -9,6 +9,7 @@ from doran_jax.cli.console import console
 
 COMMANDS = {
     "train": ("train:train", "Fine-tune a model, or resume a run"),
+    "tune": ("train:tune", "Find the learning rate with a few short runs, then train"),
     "plan": ("train:plan", "Show parameters, memory and data without loading weights"),
     "eval": ("use:evaluate", "Evaluate a run, a model or a PEFT adapter"),
     "generate": ("generate:generate", "Answer prompts with a run"),

@@ -17,6 +17,13 @@ def train(flags: list[str]) -> None:
     train.train(config)
 
 
+def tune(flags: list[str]) -> None:
+    config = parse_config("tune", flags)
+    from doran_jax.studies import tuning
+
+    tuning.tune(config)
+
+
 def plan(flags: list[str]) -> None:
     parser = argparse.ArgumentParser("doran plan", add_help=False, allow_abbrev=False)
     parser.add_argument("--json", action="store_true")

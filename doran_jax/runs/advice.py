@@ -102,7 +102,7 @@ def idle_devices(layout: Layout, data: TrainingData | None, micro: microbatch.Mi
     rows = statistics.mean(counts[min(counts, key=lambda length: abs(length - micro.length))])
     if rows >= BUSY_SHARE * micro.shards:
         return []
-    enough = math.ceil(layout.task.config.batch_size * micro.shards / rows)
+    enough = math.ceil(layout.task.config.examples_per_step * micro.shards / rows)
     return [
         f"A step fills about {rows:.0f} of the {micro.shards} rows that the devices take at once, and the rest is "
         f"padding. --batch-size {enough} would fill them."

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 def total_steps(task: Task, data: TrainingData) -> int:
     config = task.config
     epochs = (config.epochs or 1) / config.data.fraction
-    return config.steps or math.ceil(round(epochs * steps_per_epoch(len(data), config.batch_size), 6))
+    return config.steps or math.ceil(round(epochs * steps_per_epoch(len(data), config.examples_per_step), 6))
 
 
 def row_shapes(micros: Sequence[MicroBatch]) -> list[RowShape]:
@@ -156,7 +156,7 @@ class Batching:
         config, shapes = self.layout.task.config, row_shapes(self.micros)
         if step == 1:  # It ends on a whole micro-batch, so that the first loss waits for one compilation, not two.
             shapes = [shape._replace(multiple=shape.rows) for shape in shapes]
-        indices = batch_indices(len(self.data), config.batch_size, config.seed, step)
+        indices = batch_indices(len(self.data), config.examples_per_step, config.seed, step)
         return self.data.batch(indices, step, shapes, self._local_shards)
 
     @property

@@ -67,7 +67,7 @@ def _training(run: Run, dataset: str | None) -> dict[str, Any]:
         "Data": _code(dataset) if dataset else "Not on the hub",
         "Examples": f"{record['data']['examples']:,}" if record else None,
         "Labels": len(labels) if labels else None,
-        "Steps": f"{run.step:,}, of {config.batch_size} examples each",
+        "Steps": f"{run.step:,}, of {config.examples_per_step} examples each",
         "Learning rate": f"{config.optim.learning_rate:.3g}",
         "Started from": "An earlier adapter" if config.init_from else None,
     }

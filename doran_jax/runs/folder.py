@@ -20,6 +20,7 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.checkpoints = self.path / "checkpoints"
         self.reference = self.path / "reference"
+        self.tuning = self.path / "tuning"
         self.results = self.path / "results.json"
         self.predictions = self.path / "predictions.jsonl"
         self.earlier = self.path / "earlier"

@@ -92,7 +92,7 @@ class Layout:
 
     def sample_batches(self, data: TrainingData) -> Sequence[np.ndarray]:
         """The same for every seed, and never an epoch's short last one, so that similar runs share a compiled step."""
-        size = self.task.config.batch_size
+        size = self.task.config.examples_per_step
         steps = range(1, min(max(SAMPLED_EXAMPLES // size, 2), 16) + 1)
         batches = [batch_indices(len(data), size, 0, step) for step in steps]
         return [batch for batch in batches if len(batch) == len(batches[0])]
@@ -100,7 +100,7 @@ class Layout:
     def row_counts(self, data: TrainingData | None) -> dict[int, list[int]]:
         """Without data, for a batch of the longest rows allowed."""
         if data is None:
-            return {self.task.row_length: [self.task.config.batch_size]}
+            return {self.task.row_length: [self.task.config.examples_per_step]}
         return data.row_counts(self.sample_batches(data))
 
     def micro_batch(self, data: TrainingData | None, budget: float | None = None) -> microbatch.MicroBatch:

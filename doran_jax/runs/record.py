@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from doran_jax import defaults
 from doran_jax.config import Config
 from doran_jax.errors import require
 from doran_jax.hub.merged import NEEDS_FLOAT32
@@ -23,10 +24,9 @@ def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:
         earlier = Config.from_dict(stored["config"])
         if earlier.model == config.model:
             config = config.with_defaults(revision=earlier.revision)  # The hub's branch may have moved.
-        if is_text_of_format_1(stored):
-            config = with_text_defaults_of_format_1(config)
+        config = with_defaults_of_its_format(config, stored)
         given, used = config.flat(), earlier.flat()
-        defaulted = [*stored.get("defaulted", []), "adapter.targets"]  # Listed only since the default became all.
+        defaulted = [*stored.get("defaulted", []), "adapter.targets", "batch_size"]  # These were not always listed.
         config = config.with_settings({name: used[name] for name in defaulted if given[name] is None})
         metadata = stored["facts"]
     task = make_task(config, metadata)
@@ -57,6 +57,7 @@ def record_of(given: Config, layout: Layout, data: TrainingData) -> dict[str, An
 
 def require_same_run(folder: RunFolder, stored: dict[str, Any], record: dict[str, Any]) -> None:
     stored["config"].setdefault("quantize", None)
+    stored["config"]["optim"].setdefault("tau_rate_factor", 1.0)
     settings = stored["config"]["data"]
     if settings["template"] is None and record["config"]["data"]["template"] == stored["facts"].get("template"):
         settings["template"] = stored["facts"].get("template")  # Naming the default changes nothing.
@@ -67,14 +68,5 @@ def require_same_run(folder: RunFolder, stored: dict[str, Any], record: dict[str
     require(not changed, f"{folder.path} holds a different run:\n{changed}\n{advice}.")
 
 
-def is_text_of_format_1(record: dict[str, Any]) -> bool:
-    return record["format"] == 1 and "template" in record["facts"]
-
-
-def with_text_defaults_of_format_1(config: Config) -> Config:
-    """Its runs and sweeps do not record which settings were defaults."""
-    method = config.adapter.method
-    rank = None if method in ("vera", "prefix", "parallel") else 32
-    learning_rate = None if method in ("vera", "prefix", "full") else 3e-4
-    adapter = config.adapter.with_defaults(rank=rank, dropout=0.05, targets=("q", "v"))
-    return config.with_given(adapter=adapter, optim=config.optim.with_defaults(learning_rate=learning_rate))
+def with_defaults_of_its_format(config: Config, stored: dict[str, Any]) -> Config:
+    return defaults.of_format_1(config, "template" in stored["facts"]) if stored["format"] == 1 else config

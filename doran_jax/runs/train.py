@@ -40,14 +40,15 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
             require(given.model and given.data.train, "Give --model and --data.train, or a --config that sets them.")
             folder = RunFolder(given.run_folder)
             task = resolved_task(given.with_defaults(workdir=given.run_folder), folder.started_record())
-            layout, config = Layout(task), task.config
+            layout = Layout(task)
             check_lock = stack.enter_context(lock.exclusive(folder.path)) if cluster.is_leader() else lambda: None
             data, held_out = task.training_data(), task.held_out_data()
+            config = task.config
             record = record_of(given, layout, data)
             if stored := folder.started_record():
                 require_same_run(folder, stored, record)
             steps = record["steps"]
-            size = validation_size(steps, config.eval.every, min(config.batch_size, len(data)))
+            size = validation_size(steps, config.eval.every, min(config.examples_per_step, len(data)))
             sample = None if config.eval.every == 0 else task.validation_sample(held_out, size)
             require(sample is not None or not config.eval.patience, "--eval.patience needs data to validate on.")
 

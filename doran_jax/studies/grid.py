@@ -17,6 +17,8 @@ Settings = Mapping[str, Any]
 """By dotted name, such as `optim.learning_rate`."""
 
 SET_BY_THE_SWEEP = ("seed", "workdir", "data.validate")
+FORMAT_1_DEFAULTS = {"adapter.targets": ("q", "v"), "batch_size": 32}
+"""They are left out of a run's name, as None is, so that a stored sweep finds its runs."""
 
 
 class Tune:
@@ -73,7 +75,7 @@ class Sweep:
         for name, values in {**self.grid, **self.tune, **listed}.items():
             require(isinstance(values, tuple | list | range), f"{name} takes a tuple of values, not {values!r}.")
             require(len(set(map(str, values))) == len(values), f"{name} lists a value twice.")
-            require(name != "adapter.targets" or None not in values, "Spell out each value of adapter.targets.")
+            require(name not in FORMAT_1_DEFAULTS or None not in values, f"Spell out each value of {name}.")
             require(values or name in listed, f"{name} has no values.")
         for name in SET_BY_THE_SWEEP:
             require(name not in self.varied, f"A sweep sets {name} itself.")
@@ -130,6 +132,5 @@ def _digest(config: Config) -> str:
     """Of what differs from the defaults, so that a setting added in a later release renames nothing."""
     default = Config().flat()
     own = {name: v for name, v in config.flat().items() if v != default[name] and not is_among(name, INCIDENTAL)}
-    if own.get("adapter.targets") == ("q", "v"):  # Format 1's default.
-        del own["adapter.targets"]
+    own = {name: value for name, value in own.items() if (name, value) not in FORMAT_1_DEFAULTS.items()}
     return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:10]

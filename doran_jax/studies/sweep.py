@@ -9,7 +9,7 @@ from typing import Any
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, UserError, require
 from doran_jax.runs.layout import KeptBase
-from doran_jax.runs.record import is_text_of_format_1, with_text_defaults_of_format_1
+from doran_jax.runs.record import with_defaults_of_its_format
 from doran_jax.runs.train import train
 from doran_jax.studies.folder import Outcome, SweepFolder
 from doran_jax.studies.grid import Cell, Sweep
@@ -21,12 +21,19 @@ log = logging.getLogger(__name__)
 
 def run_sweep(sweep: Sweep, worker: int = 0, workers: int = 1, only: Sequence[str] = ()) -> None:
     """Runs this worker's share of the cells, of the variants in `only` if any are named. Workers need not talk."""
+    folder, _ = finished_sweep(sweep, KeptBase(), worker, workers, only)
+    log.info(f"Finished. `doran report` on {folder.path} writes the tables and plots.")
+
+
+def finished_sweep(
+    sweep: Sweep, kept: KeptBase, worker: int = 0, workers: int = 1, only: Sequence[str] = ()
+) -> tuple[SweepFolder, list[Cell]]:
     require(0 <= worker < workers, f"--worker counts from 0 and must be below --workers {workers}, not {worker}.")
     for name in only:
         require(name in sweep.variants, f"There is no variant {name!r}. The sweep has: {', '.join(sweep.variants)}.")
     cells, configs = sweep.expand()
     cluster.start(sweep.base.cluster)
-    runner = Runner(SweepFolder(str(sweep.base.workdir)), configs, sweep.metric)
+    runner = Runner(SweepFolder(str(sweep.base.workdir)), configs, sweep.metric, kept)
     share = [cell for cell in cells if cell.variant in (only or sweep.variants)][worker::workers]
     with cluster.together():
         runner.check_data(share)
@@ -39,7 +46,7 @@ def run_sweep(sweep: Sweep, worker: int = 0, workers: int = 1, only: Sequence[st
             runner.finish(chosen.test)
         else:
             log.warning(f"Every candidate of {cell.variant} on {cell.task} diverged.")
-    log.info(f"Finished. `doran report` on {runner.folder.path} writes the tables and plots.")
+    return runner.folder, cells
 
 
 @dataclasses.dataclass
@@ -47,7 +54,7 @@ class Runner:
     folder: SweepFolder
     configs: dict[str, Config]
     metric: str
-    kept: KeptBase = dataclasses.field(default_factory=KeptBase)
+    kept: KeptBase
 
     def check_data(self, cells: list[Cell]) -> None:
         """Finds a missing dataset or test split now, rather than after the tasks before it have been tuned."""
@@ -77,8 +84,7 @@ class Runner:
     def _train(self, name: str) -> Outcome:
         config = self.configs[name]
         template = self._earlier.get(_source(config), {}).get("facts", {}).get("template")
-        if any(map(is_text_of_format_1, self._earlier.values())):
-            config = with_text_defaults_of_format_1(config)
+        config = functools.reduce(with_defaults_of_its_format, self._earlier.values(), config)
         data = config.data.with_given(spare_test=True).with_defaults(template=template)
         try:
             results = train(config.with_given(workdir=str(self.folder.run(name).path), data=data), self.kept)

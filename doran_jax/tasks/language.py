@@ -100,7 +100,7 @@ class LanguageTask(Task):
         listed = listed if isinstance(listed, list) else [] if listed is None else [listed]
         return list(dict.fromkeys([self.encoder.end_token, *listed]))
 
-    def training_data(self) -> PackedText:
+    def _read_training_data(self) -> PackedText:
         corpus = Corpus(self.encoder.encode(self.dataset.training_records(), self.dataset.notes))
         require(len(corpus), "\n".join([f"{self.config.data.train} has no row that can be used.", *self.data_notes()]))
         return self._packed(corpus)
@@ -150,7 +150,8 @@ class LanguageTask(Task):
 
     def evaluate(self, params: Tree, held_out: list[Question], resumable: Resumable) -> Evaluation:
         config, references = self.config.eval, language_evaluation.references_of(held_out)
-        choices = [choice for q in held_out for choice in q.choices.values() if "likelihood" in config.protocols]
+        scores_choices = "likelihood" in config.protocols and not config.loss_only
+        choices = [choice for q in held_out for choice in q.choices.values() if scores_choices]
         # One pass scores both, and a choice costs only the tokens in which it differs from the reference.
         log_probs = score(self.model(), params, references + choices, resumable)
         results: dict[str, Any] = language_evaluation.losses(held_out, log_probs, self.config.data.train_on_prompt)
@@ -158,7 +159,9 @@ class LanguageTask(Task):
         resumable.save_results(results)
 
         generator = self.generator(params, config.batch_size, resumable)
-        if held_out[0].record.shape == "label":
+        if config.loss_only:
+            scores = language_evaluation.Scores({}, [], "")
+        elif held_out[0].record.shape == "label":
             by_label = self._label_log_probs(params, [question.prompt for question in held_out], resumable)
             scores = language_evaluation.score_labels(held_out, self.labels, by_label)
         elif held_out[0].choices:

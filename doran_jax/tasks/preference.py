@@ -95,7 +95,9 @@ class PreferenceTask(LanguageTask):
 
     def _packed(self, corpus: Corpus) -> PackedText:
         config, share = self.config, self.pretrained.arch.shares_prefixes(2 * corpus.longest + LONGEST_ROOMY_ROW)
-        return PackedPairs(corpus, self._tokenizer, lambda _: share, batch_size=config.batch_size, beta=config.dpo.beta)
+        return PackedPairs(
+            corpus, self._tokenizer, lambda _: share, batch_size=config.examples_per_step, beta=config.dpo.beta
+        )
 
     @staticmethod
     def loss(model: Any, params: Tree, rows: Any) -> tuple[Array, dict[str, Array]]:

@@ -4,7 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
-from doran_jax.config import Config, DataConfig, resolve
+from doran_jax import defaults
+from doran_jax.config import PROJECTIONS, Config, DataConfig
 from doran_jax.data.hub_datasets import HUB_PREFIX
 from doran_jax.data.images.pixels import crop_size
 from doran_jax.data.images.sources import TFDS_PREFIXES
@@ -16,8 +17,6 @@ from doran_jax.tasks.preference import PreferenceTask
 from doran_jax.tasks.task import Task
 from doran_jax.tasks.vision import PROCESSOR_FILE, VisionTask
 
-TASKS: dict[str, type[Task]] = {"language": LanguageTask, "vision": VisionTask}
-
 
 def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     """The task's own `config` is resolved: defaults filled in, paths absolute, and the model's commit pinned."""
@@ -27,12 +26,14 @@ def make_task(config: Config, metadata: dict[str, Any] | None = None) -> Task:
     data = dataclasses.replace(config.data, train=_absolute(config.data.train), eval=_absolute(config.data.eval))
     config = dataclasses.replace(config, model=pretrained.source.name, revision=pretrained.source.commit, data=data)
     arch = pretrained.arch
-    is_vision = pretrained.family.task == "vision"
-    on_pairs = not is_vision and _has_pairs(config.data, metadata)
+    if pretrained.family.task == "vision":
+        image_size = crop_size(pretrained.source.json(PROCESSOR_FILE)) or arch.image_size
+        projections = tuple(name for name in PROJECTIONS if name != "gate" or getattr(arch, "swiglu", False))
+        return VisionTask(pretrained, defaults.for_images(config, arch.heads, image_size, projections), metadata)
+    on_pairs = _has_pairs(config.data, metadata)
     require(not (on_pairs and data.train_on_prompt), "--data.train-on-prompt does not apply to preference pairs.")
-    image_size = (crop_size(pretrained.source.json(PROCESSOR_FILE)) or arch.image_size) if is_vision else None
-    config = resolve(config, arch.width, arch.heads, image_size, on_pairs)
-    return (PreferenceTask if on_pairs else TASKS[pretrained.family.task])(pretrained, config, metadata)
+    config = defaults.for_text(config, arch.width, arch.heads, on_pairs)
+    return (PreferenceTask if on_pairs else LanguageTask)(pretrained, config, metadata)
 
 
 def _has_pairs(data: DataConfig, metadata: dict[str, Any] | None) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array
 
+from doran_jax import defaults
 from doran_jax.config import Config
 from doran_jax.data.order import Batch
 from doran_jax.errors import DivergedError
@@ -148,8 +149,14 @@ class Task(abc.ABC):
             return data.eval
         return data.train if data.train and self.has_test_split(data.train) else None
 
+    def training_data(self) -> TrainingData:
+        """Also fills in the defaults that follow from its size."""
+        data = self._read_training_data()
+        self.config = defaults.for_examples(self.config, len(data), self.pretrained.family.task == "language")
+        return data
+
     @abc.abstractmethod
-    def training_data(self) -> TrainingData: ...
+    def _read_training_data(self) -> TrainingData: ...
 
     @abc.abstractmethod
     def held_out_data(self) -> Any | None:

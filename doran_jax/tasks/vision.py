@@ -86,7 +86,7 @@ class VisionTask(Task):
         classes = len(set(self._training_images.labels))
         require(classes > 1, f"{self.config.data.train} has one class; a classifier needs two.")
 
-    def training_data(self) -> ImageBatches:
+    def _read_training_data(self) -> ImageBatches:
         self.check_training_source()
         loader = self._loader(self._training_images, self._training_part, cache=not self.config.data.augment)
         self._trained_digests = set(loader.pixel_digests)

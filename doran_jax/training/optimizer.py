@@ -7,15 +7,18 @@ import optax
 
 from doran_jax.adapters.masking import decay_mask
 from doran_jax.config import OptimConfig
-from doran_jax.trees import Tree
+from doran_jax.trees import Tree, map_by_path
 
 
 def _init(adapter: Tree) -> optax.OptState:
     return _chain(0.0, 0.0, math.inf).init(adapter)
 
 
-def _update(grads: Tree, state: Any, params: Tree = None, *, value: Any = None, **hyperparams: Any) -> Any:
-    return _chain(**hyperparams).update(grads, state, params)
+def _update(
+    grads: Tree, state: Any, params: Tree = None, *, value: Any = None, tau_rate_factor: Any = 1.0, **hyperparams: Any
+) -> Any:
+    updates, state = _chain(**hyperparams).update(grads, state, params)
+    return map_by_path(lambda path, u: u * tau_rate_factor if path.endswith("/log_tau") else u, updates), state
 
 
 def _chain(learning_rate: Any, weight_decay: Any, clip_norm: Any) -> optax.GradientTransformation:
@@ -39,5 +42,6 @@ def hyperparams_at(step: int, steps: int, config: OptimConfig) -> dict[str, floa
     return {
         "learning_rate": (config.learning_rate or 0.0) * factor,
         "weight_decay": config.weight_decay,
+        "tau_rate_factor": config.tau_rate_factor,
         "clip_norm": config.clip_norm or math.inf,
     }

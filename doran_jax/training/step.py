@@ -185,7 +185,7 @@ def _signature(rows: Tree) -> Any:
     return structure, tuple(map(np.shape, leaves))
 
 
-def _shaped(like: Any, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+def _shaped(like: Any, sharding: jax.NamedSharding) -> Any:
     return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=sharding)
 
 
