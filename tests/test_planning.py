@@ -89,7 +89,7 @@ def test_a_micro_batch_that_the_compiler_finds_too_large_steps_down(flags, monke
     monkeypatch.setattr(MemoryModel, "estimate", lambda *given: {k: v // 4 for k, v in estimate(*given).items()})
     monkeypatch.setattr(batching.cluster, "MIB", 1)
     flags = [*flags, "--batch-size", 40, "--compute.device-memory", 3 / 1024]
-    with backend.use(dataclasses.replace(ACCELERATOR, confirms_memory=False)):
+    with backend.use(dataclasses.replace(ACCELERATOR, trusted_share=float("inf"))):
         unchecked, stored = choose(flags)
     with backend.use(ACCELERATOR):
         checked, _ = choose(flags, stored=stored)
@@ -102,7 +102,7 @@ def test_a_micro_batch_that_the_compiler_finds_too_large_steps_down(flags, monke
 
 
 def test_the_faster_kernel_is_recorded_and_a_resumed_run_keeps_it(flags, monkeypatch):
-    record = dataclasses.replace(backend.GPU, confirms_memory=False)
+    record = dataclasses.replace(backend.GPU, trusted_share=float("inf"))
     with backend.use(record):
         monkeypatch.setattr(batching, "beats_portable", lambda *_: True)
         first, stored = choose(flags)

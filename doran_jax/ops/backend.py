@@ -40,8 +40,8 @@ class Backend:
     """Of a device's memory, for the compiled programs and the allocator's slack."""
     planned_share: float = 0.96
     """The part of a device's memory that a micro-batch's estimate may fill."""
-    confirms_memory: bool = True
-    """Whether the micro-batch is then checked against the compiler's own figure."""
+    trusted_share: float = 0.0
+    """An estimate that fills more of it than this is checked against the compiler's own figure."""
     cpu_workarounds: bool = False
     """Whether `workarounds.py` and `allocator.py` act."""
     options: tuple[tuple[str, Any], ...] = ()
@@ -65,7 +65,7 @@ CPU = Backend(
     runs_ahead=False,  # See `allocator.reuse_pages`.
     runtime_bytes=2**30,
     planned_share=0.9,
-    confirms_memory=False,
+    trusted_share=0.5,  # Past this, the step is also best compiled before the weights take the compiler's room.
     cpu_workarounds=True,
     # The default scheduler starts all work that is ready, so it would gather or rematerialise every layer at once.
     options=(("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"), ("xla_cpu_prefer_vector_width", 512)),

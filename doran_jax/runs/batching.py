@@ -14,6 +14,7 @@ from doran_jax.config import Config
 from doran_jax.data.order import Batch, batch_indices, steps_per_epoch
 from doran_jax.errors import UserError
 from doran_jax.mesh import ROW_AXES
+from doran_jax.ops import allocator
 from doran_jax.ops.attention_trial import beats_portable
 from doran_jax.ops.capacity import GIB
 from doran_jax.runs import advice
@@ -62,8 +63,9 @@ def compiled_bytes(layout: Layout, program: jax.stages.Compiled) -> int:
 
 def _needed_bytes(layout: Layout, data: TrainingData, micro: MicroBatch) -> int:
     """The compiler's figure where the back end asks for it and the weights leave any room, or else the estimate."""
-    if not layout.hardware.backend.confirms_memory or sum(layout.memory.fixed.values()) > layout.capacity:
-        return peak_bytes(micro, layout.memory)
+    estimate, trusted = peak_bytes(micro, layout.memory), layout.hardware.backend.trusted_share * layout.capacity
+    if estimate <= trusted or sum(layout.memory.fixed.values()) > layout.capacity:
+        return estimate
     traced = traced_micro_step(layout, micro, data.blank_rows(row_shapes([micro])[0]))
     try:
         needed = compiled_bytes(layout, traced.lower().compile())
@@ -71,6 +73,7 @@ def _needed_bytes(layout: Layout, data: TrainingData, micro: MicroBatch) -> int:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         needed = int(1.1 * layout.capacity)  # A TPU's compiler refuses, and gives no figure.
+    allocator.release_pages()
     return cluster.largest(math.ceil(needed / cluster.MIB)) * cluster.MIB
 
 
