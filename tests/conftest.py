@@ -8,6 +8,7 @@ os.environ["XDG_CACHE_HOME"] = (_cache := tempfile.TemporaryDirectory()).name
 os.environ["HF_HOME"] = _cache.name
 os.environ["TFDS_DATA_DIR"] = os.path.join(_cache.name, "tfds")
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # For the tests' own hub, on loopback.
 os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads would spin on the other worker's core.
 # Tiny models take far longer to compile than to run. This skips only LLVM's passes, not XLA's own.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
