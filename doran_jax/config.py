@@ -226,7 +226,7 @@ class EvalConfig(Section):
             raise UserError(f"--eval.answer-pattern is not a regular expression: {error}.") from None
 
     def decoding_every_answer(self) -> "EvalConfig":
-        return dataclasses.replace(self, exact_match=True, longest_answer=2**31)
+        return dataclasses.replace(self, loss_only=False, exact_match=True, longest_answer=2**31)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def test_the_command_talks_in_the_runs_own_template_and_can_leave_the_adapter_ou
     asked = ["--prompt", "What is 1 + 4? ", "--prompt", "What is 7 + 1? "]
     tuned = printed("generate", "--run", trained, *asked)
     assert printed("chat", "--run", trained, "--max-length", 64) == tuned
-    base = printed("generate", "--model", llama, "--template", "plain", "--dtype", "float32", *asked)
+    base = printed("generate", "--model", llama, "--data.template", "plain", "--dtype", "float32", *asked)
     assert printed("generate", "--run", trained, "--base", *asked) == base != tuned
 
 

@@ -41,7 +41,7 @@ def classifier(flags, tickets, tmp_path_factory):
 
 
 def test_each_labels_probability_is_its_share_of_the_likelihood_in_transformers(llama, tickets, tmp_path):
-    data = ["--data", tickets / "train.csv", "--columns", "text=Message", "label=Topic"]
+    data = ["--data", tickets / "train.csv", "--data.columns", "text=Message", "label=Topic"]
     tiny.doran("eval", "--model", llama, *data, "--dtype", "float32", "--workdir", tmp_path)
     model, tokenizer, predictions = (
         tiny.reference(llama),

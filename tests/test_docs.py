@@ -1,3 +1,4 @@
+import doctest
 import re
 
 import pytest
@@ -20,6 +21,16 @@ def test_the_examples_pass_their_own_assertions(page, index, llama, trained):
         example.replace("HuggingFaceTB/SmolLM2-135M", str(llama)).replace("runs/chat", str(trained)),
         {"__name__": __name__},
     )
+
+
+@pytest.mark.parametrize("name", [name for name in doran_jax.__all__ if name.islower()])
+def test_each_public_function_has_an_example_that_runs(name, llama, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    function = getattr(doran_jax, name)
+    text = function.__doc__.replace("HuggingFaceTB/SmolLM2-135M", str(llama)).replace("runs/chat", str(trained))
+    example = doctest.DocTestParser().get_doctest(text, dict(function.__globals__), name, None, None)
+    results = doctest.DocTestRunner(verbose=False).run(example)
+    assert results.attempted and not results.failed
 
 
 def test_the_example_sweep_has_the_runs_that_it_describes():

@@ -29,7 +29,7 @@ def log_likelihood(model, prompt, response):
 
 
 def test_held_out_loss_is_the_mean_over_response_tokens(llama, sums, tmp_path):
-    plain = ["--template", "plain", "--dtype", "float32"]
+    plain = ["--data.template", "plain", "--dtype", "float32"]
     tiny.doran("eval", "--model", llama, "--data", sums, *plain, "--workdir", tmp_path)
     model = tiny.reference(llama)
     total, count = np.sum([log_likelihood(model, r["prompt"], r["completion"] + "</s>") for r in tiny.sums(40)], axis=0)
@@ -45,7 +45,7 @@ def test_a_memorised_set_is_matched_exactly_at_any_batch_size(flags, tmp_path, c
     assert json.loads((run / "results.json").read_text())["accuracy"] == 1
 
     half_right = tiny.write_rows(tmp_path / "other.jsonl", [*rows[:4], rows[4] | {"completion": "4"}])
-    tiny.doran("eval", "--run", run, "--data", half_right, "--batch-size", 3)
+    tiny.doran("eval", "--run", run, "--data", half_right, "--eval.batch-size", 3)
     assert json.loads((run / "results.json").read_text())["accuracy"] == 0.8
     assert [row["prediction"] for row in tiny.read_rows(run / "predictions.jsonl")] == [r["completion"] for r in rows]
     assert json.loads((run / "earlier/1/results.json").read_text())["accuracy"] == 1
@@ -74,7 +74,7 @@ def benchmark(tmp_path_factory):
 
 
 def test_both_protocols_match_transformers(llama, benchmark, tmp_path, capsys):
-    protocols = ["--protocols", "published", "likelihood", "--limit", 4, "--template", "alpaca"]
+    protocols = ["--eval.protocols", "published", "likelihood", "--eval.limit", 4, "--data.template", "alpaca"]
     tiny.doran("eval", "--model", llama, "--data", benchmark, "--dtype", "float32", "--workdir", tmp_path, *protocols)
     printed, predictions, model = (
         capsys.readouterr().out,

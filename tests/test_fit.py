@@ -1,7 +1,5 @@
 """`doran_jax.fit` on models, losses and optimizers that are not ours."""
 
-import doctest
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -14,7 +12,6 @@ from flax import nnx
 import doran_jax
 from doran_jax import AdapterConfig, Checkpoints, UserError, attach, fit, init, merge
 from doran_jax.ops import backend
-from doran_jax.training import fit as fit_module
 
 KEY = jax.random.key(0)
 CONFIG = AdapterConfig("tau_dora", rank=2, targets=("layers/*",))
@@ -42,11 +39,6 @@ def loss(params, batch, key):
 def fitted(optimizer, model=None, **options):
     model = model or Network()
     return fit(loss, model, init(KEY, model, CONFIG), optimizer, batch_at, config=CONFIG, **{"steps": 6} | options)
-
-
-def test_the_docstrings_example_runs():
-    results = doctest.testmod(fit_module)
-    assert results.attempted and not results.failed
 
 
 @pytest.mark.parametrize("record", [backend.CPU, backend.GPU], ids=["cpu", "running ahead"])

@@ -101,6 +101,13 @@ def test_a_micro_batch_that_the_compiler_finds_too_large_steps_down(flags, monke
             choose(flags, "--compute.device-memory", 1e-5)
 
 
+def test_the_step_that_was_checked_is_not_compiled_again(flags, tmp_path, caplog):
+    caplog.set_level("DEBUG", "jax._src.interpreters.pxla")
+    with backend.use(ACCELERATOR):
+        tiny.doran("train", *flags, "--steps", 1, "--workdir", tmp_path)
+    assert caplog.text.count("Compiling jit(micro_step)") == 1
+
+
 def test_the_faster_kernel_is_recorded_and_a_resumed_run_keeps_it(flags, monkeypatch):
     record = dataclasses.replace(backend.GPU, trusted_share=float("inf"))
     with backend.use(record):

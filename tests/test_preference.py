@@ -116,7 +116,7 @@ def test_the_reference_is_the_adapter_that_it_started_from(trained, data, sums, 
     assert tiny.losses(run) == losses
     opened = doran_jax.load_run(run)
     assert opened.evaluate().results["margin"] == pytest.approx(results["margin"], abs=1e-5)
-    tiny.doran("eval", "--run", run, "--data", sums, "--exact-match", False)
+    tiny.doran("eval", "--run", run, "--data", sums, "--eval.no-exact-match")
     assert "margin" not in json.loads((run / "results.json").read_text())
 
 

@@ -109,7 +109,7 @@ def test_other_evaluations_are_never_taken_for_the_runs_result(flags, sums, trai
     expected = json.loads((trained / "results.json").read_text())
     tiny.doran("eval", "--run", run)
     assert doran_jax.train(config) == expected
-    tiny.doran("eval", "--run", run, "--exact-match", False)
+    tiny.doran("eval", "--run", run, "--eval.no-exact-match")
     assert doran_jax.train(config) == expected != json.loads((run / "results.json").read_text())
     assert json.loads((run / "earlier/1/results.json").read_text())["settings"]["step"] == 8
 

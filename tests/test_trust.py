@@ -51,7 +51,7 @@ def test_a_small_update_survives_scoring_and_export(flags, sums, tmp_path):
     tiny.doran("export", "--run", run, "--format", "merged", "--out", tmp_path / "merged")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert np.linalg.norm(tiny.torch_logits(exported, tokens) - untrained - exact) < 0.01 * np.linalg.norm(exact)
-    tiny.doran("eval", "--model", tmp_path / "merged", "--data", sums, "--exact-match", False, "--workdir", tmp_path)
+    tiny.doran("eval", "--model", tmp_path / "merged", "--data", sums, "--eval.no-exact-match", "--workdir", tmp_path)
     assert results(tmp_path)["settings"]["dtype"] == "float32"
     assert "would round away" in tiny.refusal("train", "--model", tmp_path / "merged", "--data.train", sums)
 
@@ -103,7 +103,7 @@ def test_a_flipped_bit_is_noticed_and_the_checkpoint_before_is_used(part, flags,
 
 def test_a_later_evaluation_is_not_the_result_of_a_run_that_had_none(flags, sums, tmp_path):
     tiny.doran("train", *flags, "--workdir", tmp_path)
-    tiny.doran("eval", "--run", tmp_path, "--data", sums, "--exact-match", False)
+    tiny.doran("eval", "--run", tmp_path, "--data", sums, "--eval.no-exact-match")
     assert doran_jax.train(parse_config("train", list(map(str, [*flags, "--workdir", tmp_path])))) is None
     tiny.doran("report", tmp_path)
     assert "Held-out" not in (tmp_path / "report/summary.csv").read_text()
@@ -142,7 +142,7 @@ def test_long_answers_are_decoded_only_on_request_and_each_within_its_own_budget
     ]
     tiny.doran(*command, "--dtype", "float32")
     assert "accuracy" not in results(tmp_path)
-    tiny.doran(*command, "--dtype", "float32", "--exact-match", True)
+    tiny.doran(*command, "--dtype", "float32", "--eval.exact-match")
     short = tiny.read_rows(tmp_path / "predictions.jsonl")[0]
     assert short["cut"] and len(short["prediction"]) <= 16 and results(tmp_path)["cut"] > 0
 

@@ -11,6 +11,9 @@ def labels(tree: Tree) -> Tree:
     """Labels each leaf of an adapter, or of `{"base": ..., "adapter": ...}`, `frozen`, `decay` or `no_decay`.
 
     Magnitudes, tau, biases and other vectors get no decay.
+
+    >>> labels({"base": {"kernel": jax.numpy.eye(2)}, "adapter": {"a": jax.numpy.eye(2), "m": jax.numpy.ones(2)}})
+    {'adapter': {'a': 'decay', 'm': 'no_decay'}, 'base': {'kernel': 'frozen'}}
     """
 
     def label(path: jax.tree_util.KeyPath, node: Tree) -> Tree:
@@ -28,12 +31,21 @@ def _by_axes(count: int) -> str:
 
 
 def decay_mask(tree: Tree) -> Tree:
-    """For `optax.adamw(mask=decay_mask)`."""
+    """Whether each leaf of `tree` gets weight decay, for `optax.adamw(mask=decay_mask)`.
+
+    >>> decay_mask({"a": jax.numpy.eye(2), "m": jax.numpy.ones(2)})
+    {'a': True, 'm': False}
+    """
     return map_by_path(lambda _, label: label == "decay", labels(tree))
 
 
 def freeze(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Hides frozen leaves from `optimizer`: they get zero updates and no state, and add nothing to a clipped norm."""
+    """Hides frozen leaves from `optimizer`: they get zero updates and no state, and add nothing to a clipped norm.
+
+    >>> optimizer, ones = freeze(optax.sgd(0.5)), {"base": {"w": jax.numpy.ones(())}, "adapter": jax.numpy.ones(())}
+    >>> jax.tree.map(float, optimizer.update(ones, optimizer.init(ones))[0])
+    {'adapter': -0.5, 'base': {'w': 0.0}}
+    """
 
     def roles(tree: Tree) -> Tree:
         return map_by_path(lambda _, label: "frozen" if label == "frozen" else "trained", labels(tree))
@@ -48,4 +60,9 @@ def trainable(tree: Tree) -> dict[str, Tree]:
 
 
 def count_trainable(tree: Tree) -> int:
+    """The number of parameters in the leaves of `tree` that `labels` does not freeze.
+
+    >>> count_trainable({"base": {"kernel": jax.numpy.eye(8)}, "adapter": {"m": jax.numpy.ones(8)}})
+    8
+    """
     return sum(leaf.size for leaf in trainable(tree).values())

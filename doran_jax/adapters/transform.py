@@ -34,7 +34,15 @@ WRAPPERS = (LowRankKernel, TrainedRows)
 def init(key: Array, base: Tree, config: AdapterConfig, weights: Mapping[str, Array] | None = None) -> Tree:
     """Makes the trainable tree for Linen parameters or an NNX model. Prefixes aside, it starts as the base model.
 
-    `weights` are parameters to train whole, such as a new head, by path. They replace or join the base's.
+    Args:
+        key: Decides the random start of the factors.
+        base: The frozen parameters.
+        config: The method, its rank and its targets.
+        weights: Parameters to train whole, such as a new head, by path. They replace or join the base's.
+
+    >>> adapter = init(jax.random.key(0), {"q": {"kernel": jnp.eye(4)}}, AdapterConfig("dora", 2, targets=("q",)))
+    >>> {name: leaf.shape for name, leaf in sorted(adapter["kernels"]["q"].items())}
+    {'a': (4, 2), 'b': (2, 4), 'm': (4,)}
     """
     frozen = weights_of(base)
     adapter = METHODS[config.method].init(key, frozen, config)
@@ -46,13 +54,28 @@ def init(key: Array, base: Tree, config: AdapterConfig, weights: Mapping[str, Ar
 def attach(base: Tree, adapter: Tree, config: AdapterConfig, dropout_key: Array | None = None) -> Tree:
     """Returns `base` with each target kernel replaced by a `LowRankKernel`. No gradient reaches those kernels.
 
-    Dropout needs a key, and acts only in this project's models: `merge` ignores it.
+    Args:
+        base: The frozen parameters.
+        adapter: What `init` made, trained or not.
+        config: The one that made `adapter`.
+        dropout_key: Without one, nothing is dropped. Dropout acts only in this project's models: `merge` ignores it.
+
+    >>> base, config = {"q": {"kernel": jnp.eye(4)}}, AdapterConfig("dora", targets=("q",))
+    >>> attach(base, init(jax.random.key(0), base, config), config)["q"]["kernel"].gain.tolist()
+    [1.0, 1.0, 1.0, 1.0]
     """
     return overlay(base, emit(weights_of(base), adapter, config), dropout_key)
 
 
 def merge(params: Tree) -> Tree:
-    """Turns every adapted or quantized kernel into an ordinary one, computed in float32 and rounded once."""
+    """Turns every adapted or quantized kernel into an ordinary one, computed in float32 and rounded once.
+
+    Args:
+        params: What `attach` returned.
+
+    >>> merge({"kernel": LowRankKernel(w=jnp.eye(2), a=jnp.ones((2, 1)), b=jnp.ones((1, 2)))})["kernel"].tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
 
     def merged(leaf: Any) -> Any:
         if isinstance(leaf, TrainedRows):

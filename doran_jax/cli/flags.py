@@ -14,10 +14,14 @@ from doran_jax.config import Config
 from doran_jax.errors import UserError, require
 
 T = TypeVar("T")
+Switch = tyro.conf.FlagCreatePairsOff[bool]
+"""A flag with no opposite."""
 
 
-def parse(kind: type[T], command: str, flags: list[str], default: Any = tyro.MISSING_NONPROP) -> T:
-    return tyro.cli(kind, prog=f"doran {command}", args=flags, default=default)
+def parse(
+    kind: type[T], command: str, flags: list[str], default: Any = tyro.MISSING_NONPROP, description: str | None = None
+) -> T:
+    return tyro.cli(kind, prog=f"doran {command}", args=flags, default=default, description=description)
 
 
 def split_config(flags: list[str]) -> tuple[str | None, list[str]]:
@@ -27,13 +31,14 @@ def split_config(flags: list[str]) -> tuple[str | None, list[str]]:
     return known.config, rest
 
 
-def parse_config(command: str, flags: list[str]) -> Config:
+def parse_config(command: str, flags: list[str], description: str | None = None) -> Config:
     path, flags = split_config(flags)
-    return override(read_config(path, Config) if path else Config(), command, flags)
+    return override(read_config(path, Config) if path else Config(), command, flags, description)
 
 
-def override(default: Config, command: str, flags: list[str]) -> Config:
-    config, given = parse(Config, command, flags, default), {flag.partition("=")[0] for flag in flags}
+def override(default: Config, command: str, flags: list[str], description: str | None = None) -> Config:
+    config = parse(Config, command, flags, default, description)
+    given = {flag.partition("=")[0] for flag in flags}
     if "--epochs" in given and "--steps" not in given:
         config = dataclasses.replace(config, steps=None)  # The file's steps would otherwise outrank the flag.
     if "--model" in given and "--revision" not in given:

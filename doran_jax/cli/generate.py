@@ -12,7 +12,7 @@ from typing import Any
 
 import tyro
 
-from doran_jax.cli.flags import parse
+from doran_jax.cli.flags import Switch, parse
 from doran_jax.cli.use import ReadsData, Subject
 from doran_jax.errors import UserError, require
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 class Answers(Subject):
     system: str | None = None
     """Put this system message before each conversation."""
-    base: tyro.conf.FlagCreatePairsOff[bool] = False
+    base: Switch = False
     """Answer without the adapter, in the same template, for comparison."""
     max_new_tokens: int = 128
     """An answer is cut after this many tokens."""

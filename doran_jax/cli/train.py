@@ -9,6 +9,14 @@ import tyro
 from doran_jax.cli.flags import parse, parse_config
 from doran_jax.errors import require
 
+TUNE = """Find the learning rate with three to eight short runs on validation data, and then train at it.
+
+It takes the flags of `doran train`, and starts from --optim.learning-rate. The same command again resumes."""
+PLAN = """Show what `doran train` would do with the same flags, and whether that fits, without loading weights.
+
+--device NAME plans for a kind of card that is not here, such as h100, and --devices N for that many.
+--json prints the figures as JSON."""
+
 
 def train(flags: list[str]) -> None:
     config = parse_config("train", flags)
@@ -18,7 +26,7 @@ def train(flags: list[str]) -> None:
 
 
 def tune(flags: list[str]) -> None:
-    config = parse_config("tune", flags)
+    config = parse_config("tune", flags, TUNE)
     from doran_jax.studies import tuning
 
     tuning.tune(config)
@@ -31,7 +39,7 @@ def plan(flags: list[str]) -> None:
     parser.add_argument("--devices", type=int)
     options, flags = parser.parse_known_args(flags)
     require(options.devices is None or options.devices > 0, "--devices must be above 0.")
-    config = parse_config("plan [--json] [--device NAME] [--devices N]", flags)
+    config = parse_config("plan [--json] [--device NAME] [--devices N]", flags, PLAN)
     from doran_jax.runs import plan
 
     figures = plan.plan(config, options.device, options.devices)

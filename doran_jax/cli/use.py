@@ -2,16 +2,15 @@
 
 import dataclasses
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-import tyro
+from tyro.conf import arg
 
-from doran_jax.cli.flags import parse
+from doran_jax.cli.flags import Switch, parse
 from doran_jax.config import ClusterConfig, Config, DType, MeshConfig, Protocol, Quantization, Template
-from doran_jax.errors import UserError, require
+from doran_jax.errors import require
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +29,7 @@ class Subject:
     """Compute in this type. Default: the run's; float32 for a merged export that needs it; otherwise bfloat16."""
     quantize: Quantization | None = None
     """Store the frozen weights of --model in 4 or 8 bits. A run always uses its own setting."""
-    template: Template | None = None
+    template: Annotated[Template | None, arg(name="data.template")] = None
     """Lay prompts out this way for --model. A run always uses its own template, and an export does by default."""
     mesh: MeshConfig = MeshConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -41,7 +40,7 @@ class Subject:
 
     def open(self) -> Any:
         require(self.run or self.model, "Give --run, or --model.")
-        require(not (self.run and (self.peft or self.template)), "--peft and --template go with --model, not --run.")
+        require(not (self.run and (self.peft or self.template)), "--peft and --data.template need --model, not --run.")
         require(self.run or self.checkpoint == "last", "--checkpoint goes with --run.")
         from doran_jax.hub.merged import NEEDS_FLOAT32
         from doran_jax.hub.source import Source
@@ -57,11 +56,11 @@ class Subject:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadsData(Subject):
-    max_length: int | None = None
+    max_length: Annotated[int | None, arg(name="data.max-length")] = None
     """An example has at most this many tokens."""
-    columns: tuple[str, ...] | None = None
+    columns: Annotated[tuple[str, ...] | None, arg(name="data.columns")] = None
     """Give your names for the columns, as in prompt=Question completion=Answer."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, arg(name="data.encoding")] = None
     """Read text files in this encoding, such as cp1252 or utf-16. Default: UTF-8."""
 
     def adjust(self, config: Config) -> Config:
@@ -83,21 +82,23 @@ class Evaluate(ReadsData):
     """Evaluate on this data. Default: the run's own held-out data."""
     workdir: str | None = None
     """Write results.json and predictions.jsonl here. Default: the run folder, or runs/eval-MODEL."""
-    protocols: tuple[Protocol, ...] | None = None
+    protocols: Annotated[tuple[Protocol, ...] | None, arg(name="eval.protocols")] = None
     """Score multiple-choice rows in these ways."""
-    limit: int | None = None
+    limit: Annotated[int | None, arg(name="eval.limit")] = None
     """Score a seeded sample of this many rows of each task; 0 scores all of them."""
-    batch_size: int | None = None
+    batch_size: Annotated[int | None, arg(name="eval.batch-size")] = None
     """At most this many prompts are decoded at once."""
-    skip_bad_rows: tyro.conf.FlagCreatePairsOff[bool] = False
+    skip_bad_rows: Annotated[Switch, arg(name="data.skip-bad-rows")] = False
     """Leave out and count the rows and images that cannot be used, rather than stop."""
-    exact_match: bool | None = None
-    """Decode an answer to each free-form row. True does so however long the answers are."""
-    answer_pattern: str | None = None
+    exact_match: Annotated[Switch, arg(name="eval.exact-match")] = False
+    """Score every answer or label, however long the answers are."""
+    no_exact_match: Annotated[Switch, arg(name="eval.no-exact-match")] = False
+    """Decode no answer to a free-form row."""
+    answer_pattern: Annotated[str | None, arg(name="eval.answer-pattern")] = None
     """The last match of this regular expression is the final answer."""
-    every_turn: tyro.conf.FlagCreatePairsOff[bool] = False
+    every_turn: Annotated[Switch, arg(name="eval.every-turn")] = False
     """Decode and score each reply of a conversation, not only the last."""
-    max_new_tokens: int | None = None
+    max_new_tokens: Annotated[int | None, arg(name="eval.max-new-tokens")] = None
     """A decoded answer is cut after this many tokens."""
 
     @property
@@ -106,9 +107,11 @@ class Evaluate(ReadsData):
 
     def adjust(self, config: Config) -> Config:
         config = super().adjust(config)
-        names = ("protocols", "batch_size", "exact_match", "answer_pattern", "max_new_tokens")
+        names = ("protocols", "batch_size", "answer_pattern", "max_new_tokens")
         scoring = config.eval.with_given(**{name: getattr(self, name) for name in names})
-        scoring = scoring.with_given(every_turn=self.every_turn or None)
+        scoring = scoring.with_given(
+            every_turn=self.every_turn or None, exact_match=False if self.no_exact_match else None
+        )
         scoring = scoring.decoding_every_answer() if self.exact_match else scoring
         scoring = scoring if self.limit is None else dataclasses.replace(scoring, limit=self.limit or None)
         data = config.data.with_given(eval=self.data, skip_bad_rows=self.skip_bad_rows or None)
@@ -117,14 +120,8 @@ class Evaluate(ReadsData):
 
 
 def evaluate(flags: list[str]) -> None:
-    try:
-        _evaluate(parse(Evaluate, "eval", flags))
-    except UserError as error:  # Messages name flags as `doran train` spells them.
-        in_sections = r"--(?:data|eval)\.(?=columns|encoding|max-length|skip-bad-rows|template|answer-pattern)"
-        raise UserError(re.sub(in_sections, "--", str(error))) from None
-
-
-def _evaluate(options: Evaluate) -> None:
+    options = parse(Evaluate, "eval", flags)
+    require(not (options.exact_match and options.no_exact_match), "Give --eval.exact-match or its opposite, not both.")
     run = options.open()
     from doran_jax.runs.evaluation import evaluate_into
     from doran_jax.runs.folder import RunFolder

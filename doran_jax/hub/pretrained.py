@@ -31,6 +31,10 @@ def load_model(
         dtype: Of the matrices and the products: `float32` or `bfloat16`.
         revision: A branch or commit on the hub.
         quantize: `nf4` or `int8` stores the layers' kernels in 4 or 8 bits.
+
+    >>> model, params = load_model("HuggingFaceTB/SmolLM2-135M")
+    >>> model.apply({"params": params}, np.array([[1, 2, 3]])).shape == (1, 3, model.arch.vocabulary)
+    True
     """
     pretrained = Pretrained(name, revision, quantize)
     return pretrained.family.model(pretrained.arch, Compute(dtype)), pretrained.load(dtype)

@@ -13,7 +13,6 @@ from doran_jax.adapters import transform
 from doran_jax.config import Config
 from doran_jax.data.order import Batch, batch_indices, steps_per_epoch
 from doran_jax.errors import UserError
-from doran_jax.mesh import ROW_AXES
 from doran_jax.ops import allocator
 from doran_jax.ops.attention_trial import beats_portable
 from doran_jax.ops.capacity import GIB
@@ -42,8 +41,6 @@ def row_shapes(micros: Sequence[MicroBatch]) -> list[RowShape]:
 def traced_micro_step(layout: Layout, micro: MicroBatch, rows: Tree) -> jax.stages.Traced:
     """The gradient of one micro-batch like `rows`, from shapes alone."""
     task = layout.task
-    by_row = jax.NamedSharding(layout.devices, jax.P(ROW_AXES))
-    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=by_row), rows)
     changes = with_whole(layout.replicated(layout.stacked[0]), layout.placed(transform.split_whole(layout.adapter)[1]))
     loss = TrainingLoss(task.loss, (task.model(micro.remat, micro.attention),))
     base = layout.placed(layout.base)
@@ -68,7 +65,8 @@ def _needed_bytes(layout: Layout, data: TrainingData, micro: MicroBatch) -> int:
         return estimate
     traced = traced_micro_step(layout, micro, data.blank_rows(row_shapes([micro])[0]))
     try:
-        needed = compiled_bytes(layout, traced.lower().compile())
+        with jax.set_mesh(layout.devices):  # As in training, which then finds this program.
+            needed = compiled_bytes(layout, traced.lower().compile())
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -135,7 +135,17 @@ class Run:
 def load_run(
     path: str | os.PathLike[str], model: str | None = None, dtype: str | None = None, checkpoint: str | int = "last"
 ) -> Run:
-    """Opens a run folder at the checkpoint `last`, `best` or a step. `model` is where the base is, if it has moved."""
+    """Opens a run, to generate, predict or evaluate with.
+
+    Args:
+        path: The run's folder.
+        model: Where the base model is now, if it has moved.
+        dtype: Of the frozen weights and the products. Default: the run's.
+        checkpoint: `last`, `best`, or a step's number.
+
+    >>> len(load_run("runs/chat").generate(["Hello"], max_new_tokens=8))
+    1
+    """
     return open_run(os.fspath(path), lambda config: config.with_given(model=model, dtype=dtype), str(checkpoint))
 
 

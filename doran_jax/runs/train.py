@@ -29,9 +29,15 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None:
-    """Returns the contents of results.json, or None if there is no evaluation data.
+    """Does what `doran train` does. Returns the contents of results.json, or None if there is no evaluation data.
 
-    Runs that are given the same `kept` read their model's weights once.
+    Args:
+        config: The run's settings.
+        kept: Runs that are given the same one read their model's weights once.
+
+    >>> settings = {"data.train": "builtin:bookings", "eval.limit": 2, "eval.loss_only": True}
+    >>> train(Config("HuggingFaceTB/SmolLM2-135M", steps=1, batch_size=2).with_settings(settings))["examples"]
+    2
     """
     cluster.start(config.cluster)
     with contextlib.ExitStack() as stack:

@@ -97,7 +97,7 @@ def score_answers(generator: Generator, questions: list[Question], config: EvalC
     pattern = answer_pattern(questions, config)
     is_asked_for = config.every_turn or pattern
     if not is_asked_for and np.median([len(question.response) for question in questions]) > config.longest_answer:
-        advice = "The answers are too long to match exactly; `doran eval --exact-match True` decodes them anyway."
+        advice = "The answers are too long to match exactly; `doran eval --eval.exact-match` decodes them anyway."
         return Scores({}, [], f" {advice}")
     groups: dict[bytes, list[Question]] = collections.defaultdict(list)
     for question in questions:

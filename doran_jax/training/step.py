@@ -19,7 +19,7 @@ from doran_jax.adapters import transform
 from doran_jax.adapters.masking import freeze
 from doran_jax.adapters.transform import Changes
 from doran_jax.config import AdapterConfig
-from doran_jax.mesh import put_rows
+from doran_jax.mesh import ROW_AXES, put_rows
 from doran_jax.ops import allocator, backend
 from doran_jax.trees import Tree, count_rows
 
@@ -91,6 +91,8 @@ def with_whole(changes: Changes, whole: dict[str, Any]) -> Changes:
 
 def trace_micro_step(loss: Loss, base: Tree, changes: Tree, rows: Tree) -> jax.stages.Traced:
     """The program that decides a step's time and memory. Its arguments may be shapes with shardings."""
+    by_row = jax.NamedSharding(jax.sharding.get_mesh(), jax.P(ROW_AXES))
+    rows = jax.tree.map(lambda x: _shaped(x, by_row), rows)  # Arrays and shapes then give the same program.
     jitted = _jit(micro_step, 1, 3, Totals(shardings_of(changes), None))  # type: ignore[arg-type]
     return jitted.trace(loss, base, changes, changes, rows, np.zeros(3, np.uint32))
 

@@ -38,7 +38,7 @@ def read_prompts(path: Path, config: DataConfig) -> list[Record]:
     if table_format(path) not in FORMATS:
         return [as_record(line, None, where) for where, line in read_lines(path, strip=False)]
     mapped, notes, records = Columns(config.column_names), RowNotes(), []
-    advice = "Rows need prompt, instruction, messages or text. --columns maps other names, as in prompt=Question."
+    advice = "Rows need prompt, instruction, messages or text. --data.columns maps others, as in prompt=Question."
     try:
         for row in read_table(path, lambda names: bool(_shape(mapped, names)), False, config.encoding, notes.add_bad):
             if not (shape := _shape(mapped, row.cells)):
@@ -51,7 +51,7 @@ def read_prompts(path: Path, config: DataConfig) -> list[Record]:
     except NoHeaderError as error:
         raise UserError(f"{error} {advice}") from None
     except EncodingError as error:
-        raise UserError(f"{error} Or give --encoding, such as cp1252 or utf-16.") from None
+        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
     require(not notes.bad, "\n".join(notes.errors().values()))
     return records
 

@@ -31,7 +31,7 @@ def read_new_rows(path: Path, config: DataConfig, stand_in: str, notes: RowNotes
         notes.add_bad(where, cause)
         rows.append(NewRow(where, cells or {}, None))
 
-    lacks_text = f"{path} has no column {mapped.mapping.get('text', 'text')!r}. Give --columns text=YOURS."
+    lacks_text = f"{path} has no column {mapped.mapping.get('text', 'text')!r}. Give --data.columns text=YOURS."
     seen: set[str] = set()
     try:
         for row in read_table(path, lambda names: "text" in parts(names), True, config.encoding, add_bad):
@@ -45,7 +45,7 @@ def read_new_rows(path: Path, config: DataConfig, stand_in: str, notes: RowNotes
     except NoHeaderError:
         raise UserError(lacks_text) from None
     except EncodingError as error:
-        raise UserError(f"{error} Or give --encoding, such as cp1252 or utf-16.") from None
+        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
     require("text" in seen or not rows, lacks_text)
     for part in ("input", "system"):
         theirs = mapped.mapping.get(part)
