@@ -1,5 +1,7 @@
 """`doran_jax.fit` on models, losses and optimizers that are not ours."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from flax import nnx
 import doran_jax
 from doran_jax import AdapterConfig, Checkpoints, UserError, attach, fit, init, merge
 from doran_jax.ops import backend
+from doran_jax.training.optimizer import ADAMW
 
 KEY = jax.random.key(0)
 CONFIG = AdapterConfig("tau_dora", rank=2, targets=("layers/*",))
@@ -63,6 +66,36 @@ def test_ragged_micro_batches_follow_a_plain_loop(record):
         assert (metrics["loss"], metrics["large"]) == pytest.approx((float(value), float(large)), rel=1e-4)
         tiny.assert_trees_close(theirs, adapter, atol=1e-5)
     assert len(seen) == 6
+
+
+@pytest.mark.parametrize("method", ["lora", "dora", "doran"])
+def test_our_stacked_adamw_follows_optax_kernel_by_kernel(method):
+    draw = np.random.default_rng(0)
+    base = {
+        f"block_{index}": {name: {"kernel": draw.standard_normal((4, 4), np.float32)} for name in ("q", "v", "o")}
+        for index in (1, 2, 10)
+    }
+    config = AdapterConfig(method, rank=2, targets=("q", "v", "o"), heads=2)
+
+    def chained(params, batch, key):
+        x = functools.reduce(lambda x, w: jnp.tanh(x @ w), jax.tree.leaves(merge(params)), batch["x"])
+        return jnp.square(x - batch["x"]).sum(), {}
+
+    rates = {"learning_rate": 0.01, "weight_decay": 0.5, "clip_norm": 1.0, "tau_rate_factor": 3.0}
+    adapter, seen = init(KEY, base, config), []
+    options = {"hyperparams": lambda step: rates, "hooks": [lambda run: seen.append(jax.device_get(run.adapter))]}
+    run = fit(chained, base, adapter, ADAMW, batch_at, config=config, steps=3, **options)
+
+    is_tau = jax.tree.map_with_path(lambda path, _: path[-1].key == "log_tau", adapter)
+    adamw = optax.adamw(0.01, weight_decay=0.5, mask=jax.tree.map(lambda leaf: leaf.ndim > 1, adapter))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw, optax.masked(optax.scale(3.0), is_tau))
+    gradient = jax.jit(jax.grad(lambda adapter, batch: chained(attach(base, adapter, config), batch, None)[0] / 10))
+    state = optimizer.init(adapter)
+    for step, ours in enumerate(seen, start=1):
+        updates, state = optimizer.update(gradient(adapter, batch_at(step)), state, adapter)
+        adapter = optax.apply_updates(adapter, updates)
+        tiny.assert_trees_close(ours, adapter, atol=1e-4)
+    tiny.assert_trees_close(optax.tree.get(run.optimizer, "mu"), optax.tree.get(state, "mu"), atol=1e-4)
 
 
 OPTIMIZERS = {

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import re
 import shutil
 
 import jax
@@ -122,6 +123,23 @@ def test_the_compiled_step_never_gathers_all_layers_and_lowers_for_accelerators(
     figures = json.loads(tiny.finish(tiny.spawn(*arguments, "--batch-size", 8, devices=8, code=code)).splitlines()[-1])
     assert figures["lowered"] == ["tpu", "cuda", "tpu with splash"]
     assert figures["temporary_bytes"] < figures["layer_bytes"] / 2
+
+
+GATHER_A_QUANTIZED_WEIGHT = """
+import jax, numpy as np
+from doran_jax.ops.matmul import product
+from doran_jax.ops.quantized import quantize
+from doran_jax.training.placement import mesh_of
+
+with jax.set_mesh(mesh_of({"fsdp": 2})):
+    x, w = jax.device_put((np.ones((512, 128), "f4"), quantize(np.ones((128, 96), "f4"), "nf4", "f4")), jax.P("fsdp"))
+    print(jax.jit(lambda x, w: product(x, w, "float32")).lower(x, w).compile().as_text())
+"""
+
+
+def test_a_quantized_weight_is_gathered_as_its_codes():
+    program = tiny.finish(tiny.spawn(devices=2, code=GATHER_A_QUANTIZED_WEIGHT))
+    assert set(re.findall(r"= (\w+\[[\d,]+\])\S* all-gather", program)) == {"u8[64,96]", "f32[2,96]"}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import peft
@@ -67,3 +68,14 @@ def test_a_run_of_format_2_opens_and_resumes(tmp_path):
     tiny.doran("train", *expected["flags"], "--model", model, *data, "--workdir", run)
     assert tiny.losses(run) == pytest.approx(expected["losses"], rel=1e-4)
     assert tiny.read_rows(run / "metrics.jsonl")[:4] == tiny.read_rows(stored / "run/metrics.jsonl")
+
+
+def test_a_quantized_preference_run_of_format_2_resumes_without_the_run_that_it_started_from(tmp_path, monkeypatch):
+    """It was stopped after step 2 of 4."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("format2") / "preference", tmp_path / "stored"))
+    expected, model = json.loads(Path("expected.json").read_text()), STORED / "model"
+    assert doran_jax.load_run("run", model=str(model)).evaluate().results["margin"] == pytest.approx(
+        expected["margin"], abs=1e-4
+    )
+    tiny.doran("train", *expected["flags"], "--model", model)
+    assert tiny.losses(Path("run")) == pytest.approx(expected["losses"], rel=1e-4)

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
-from doran_jax.mesh import axis_size, share_rows_over_fsdp
+from doran_jax.mesh import axis_size, replicate, share_rows_over_fsdp
 from doran_jax.ops import backend, workarounds
 from doran_jax.ops.backend import wide
 from doran_jax.ops.quantized import Weight, operands
+from doran_jax.structs import QuantizedKernel
 
 
 def rounded(x: Array, dtype: Any) -> Array:
@@ -55,7 +56,9 @@ def product(x: Array, w: Weight, dtype: Any, result: Any = None, transposed: boo
         flat = share_rows_over_fsdp(multiply(share_rows_over_fsdp(tokens), w))
     else:
         # Ties the gathering of `w` to this use. It would otherwise be done once, for all layers, and kept.
-        flat = multiply(*jax.lax.optimization_barrier((tokens, w)))
+        tokens, w = jax.lax.optimization_barrier((tokens, w))
+        # A quantized weight travels as its codes. Left alone, XLA would gather it once it is dequantized.
+        flat = multiply(tokens, replicate(w) if isinstance(w, QuantizedKernel) and axis_size("tensor") == 1 else w)
     return flat.reshape(*x.shape[:-1], -1)
 
 

@@ -21,7 +21,7 @@ from doran_jax.errors import DivergedError, UserError, require
 from doran_jax.files import absolute_path, is_remote
 from doran_jax.ops import allocator
 from doran_jax.training import cluster
-from doran_jax.training.checksum import checksum, digest
+from doran_jax.training.checksum import base_checksum, checksum, digest
 from doran_jax.training.hooks import Progress
 from doran_jax.trees import Tree, by_path, map_by_path
 
@@ -95,7 +95,7 @@ class Checkpoints:
         kept = progress.notes["kept"] = (progress.notes.get("kept", []) + [[progress.step, best]] * scheduled)[-KEPT:]
         self.kept_steps = {progress.step, *(step for pair in kept for step in pair)}
         trees = {"adapter": by_path(progress.adapter), "optimizer": _saved_leaves(progress.optimizer)}
-        self.base_checksum = self.base_checksum or checksum(progress.base)
+        self.base_checksum = self.base_checksum or base_checksum(progress.base)
         metadata = _with_checksums(trees, {"notes": copy.deepcopy(progress.notes), "base": self.base_checksum})
         with self._reported():
             self.checkpointer = self.checkpointer or ocp.training.Checkpointer(
@@ -140,7 +140,7 @@ class Checkpoints:
         path = self.folder / str(step)
         require(path.exists(), f"{path} is missing on this host. All hosts must share the folder.")
         if metadata := _metadata(path):
-            self.base_checksum = checksum(progress.base)
+            self.base_checksum = base_checksum(progress.base)
             require(metadata["base"] == self.base_checksum, f"{path} was trained on other base weights.")
             trees = _load(path, {"adapter": progress.adapter, "optimizer": progress.optimizer}, metadata)
             progress.optimizer, progress.notes = trees["optimizer"], metadata["notes"]

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from doran_jax.trees import Tree, path_name
+from doran_jax.structs import LowRankKernel, QuantizedKernel
+from doran_jax.trees import Tree, is_quantized, path_name
 
 
 def digest(value: Any) -> str:
@@ -20,6 +21,16 @@ def checksum(tree: Tree) -> str:
     arrays = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
     sums = jax.device_get({path: _weighted_sum(leaf) for path, leaf in arrays.items()})
     return digest({path: int(total) for path, total in sums.items()})
+
+
+def base_checksum(base: Tree) -> str:
+    """Leaves out what was computed while loading, whose last bits may differ on another device or JAX version."""
+
+    def stored(node: Any) -> Any:
+        node = node.w if isinstance(node, LowRankKernel) else node
+        return node.scales if is_quantized(node) else node
+
+    return checksum(jax.tree.map(stored, base, is_leaf=lambda node: isinstance(node, LowRankKernel | QuantizedKernel)))
 
 
 @jax.jit
