@@ -38,7 +38,7 @@ from doran_jax.tasks.registry import make_task
 from doran_jax.training.microbatch import peak_bytes
 from doran_jax.training.optimizer import ADAMW, hyperparams_at
 from doran_jax.training.sharding import on_devices
-from doran_jax.training.step import SUMS, State, Totals, update_step
+from doran_jax.training.step import SUMS, State, Totals, emit_step, update_step
 from doran_jax.trees import by_path, map_by_path
 
 
@@ -101,10 +101,13 @@ def training(layout):
 def updating(layout):
     """The norms' gradient reads every adapted weight. It runs after the activations are freed."""
     state = shaped(layout, jax.eval_shape(lambda a: stack(State(a, freeze(ADAMW).init(a))), layout.adapter))
-    changes, overlaps = shaped(layout, layout.stacked)
     weights = by_path(layout.placed(layout.base))
     weights |= shaped(layout, jax.eval_shape(cached_norms, weights, layout.adapter))
-    config, totals = layout.task.config, Totals(changes, dict.fromkeys(SUMS, np.float32(1)), overlaps)
+    config = layout.task.config
+    changes, _, overlaps = shaped(
+        layout, jax.eval_shape(lambda *a: emit_step(config.adapter, *a), weights, state.adapter)
+    )
+    totals = Totals(changes, dict.fromkeys(SUMS, np.float32(1)), overlaps)
     update = jax.jit(update_step, static_argnums=(0, 1), donate_argnums=3, keep_unused=True)
     traced = update.trace(config.adapter, ADAMW, weights, state, totals, hyperparams_at(1, 1, config.optim))
     return traced, "", sum(layout.memory.fixed.values()), None

@@ -33,6 +33,18 @@ def test_the_estimate_is_within_a_tenth_of_the_compilers_figure(remat, tmp_path)
         assert peak_bytes(micro, layout.memory) == pytest.approx(compiled_bytes(layout, program), rel=0.1)
 
 
+def test_on_a_cpu_a_rematerialised_layer_keeps_little_more_than_its_input(tmp_path):
+    def temporaries(depth):
+        config = Config(str(llama_shape(tmp_path, 4096, 11008, depth, 32)), quantize="nf4")
+        layout = Layout(make_task(config.with_settings({"adapter.targets": ("q", "v")})))
+        with backend.use(backend.CPU):
+            traced = traced_micro_step(layout, MicroBatch(1, 288, True, 1), lay_out_rows([[]], 288))
+        return traced.lower().compile().memory_analysis().temp_size_in_bytes
+
+    input_bytes = 288 * 4096 * 4
+    assert temporaries(8) - temporaries(3) < 5 * 2 * input_bytes
+
+
 @pytest.fixture
 def plan(tmp_path, capsys):
     def plan(*flags):

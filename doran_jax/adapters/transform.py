@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -110,28 +110,21 @@ def emit(weights: Weights, adapter: Tree, config: AdapterConfig) -> dict[str, An
     return changes | token_rows.emit(adapter.get("token_rows", {})) | adapter.get("weights", {})
 
 
-class Changes(NamedTuple):
-    """What `emit` makes, with alike low-rank kernels stacked."""
-
-    stacks: list[Any]
-    others: dict[str, Any]
-
-    def by_path(self) -> dict[str, Any]:
-        return by_name(self.stacks) | self.others
-
-
 def emit_stacked(
     weights: Weights, adapter: Tree, config: AdapterConfig, overlaps: list[Any] | None = None
-) -> tuple[Changes, list[Any]]:
-    """`emit` as the train step calls it, on `weights_for_emit`. See `low_rank.emit_stack` for the `overlaps`."""
+) -> tuple[dict[str, Any], list[Any]]:
+    """`emit` as the train step calls it, on `weights_for_emit`. See `low_rank.emit_stack` for the `overlaps`.
+
+    The result is not stacked: XLA would put off each kernel's gradient until all could be joined, and keep its inputs.
+    """
     adapter = stack(adapter)
     stacks, trunks = adapter.get("kernels", []), adapter.get("hypernetworks", [])
     emitted = [
         low_rank.emit_stack(weights, each, trunks, known, config)
         for each, known in zip(stacks, overlaps or [None] * len(stacks), strict=True)
     ]
-    others = emit(weights, adapter | {"kernels": {}}, config)
-    return Changes([each for each, _ in emitted], others), [overlap for _, overlap in emitted]
+    changes = by_name([each for each, _ in emitted]) | emit(weights, adapter | {"kernels": {}}, config)
+    return changes, [overlap for _, overlap in emitted]
 
 
 def overlay(base: Tree, changes: Mapping[str, Any], dropout_key: Array | None = None) -> Tree:

@@ -11,6 +11,7 @@ import jax
 from jaxtyping import Array
 
 from doran_jax.mesh import shard_rows
+from doran_jax.ops.workarounds import rematerialised
 from doran_jax.trees import Tree
 
 
@@ -29,7 +30,7 @@ def _init(layer: nn.Module, key: Array, *inputs: Any) -> Tree:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(layer: nn.Module, params: Tree, x: Array, *inputs: Any) -> Any:
-    def call(params: Tree, x: Array) -> Any:
+    def call(x: Array, params: Tree, *inputs: Any) -> Any:
         return layer.apply({"params": params}, shard_rows(x), *inputs)
 
-    return (jax.checkpoint(call) if layer.compute.remat else call)(params, x)
+    return rematerialised(call, x, params, *inputs) if layer.compute.remat else call(x, params, *inputs)

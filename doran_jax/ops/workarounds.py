@@ -1,10 +1,12 @@
 """Detours around XLA's CPU back end. Under any other back end's record, each function is the plain operation."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
@@ -85,6 +87,47 @@ def cos_and_sin(angles: Array) -> tuple[Array, Array]:
 def cache_type(dtype: Any) -> jnp.dtype:
     """It rewrites the whole of a bfloat16 array to update one slot of it."""
     return backend.wide(dtype) if _needed() else jnp.dtype(dtype)
+
+
+def rematerialised(layer: Callable[..., Any], x: Array, *inputs: Any) -> Any:
+    """`jax.checkpoint(layer)(x, *inputs)`, where the layer's first result is its activations.
+
+    It drops the barrier that ties recomputing to the incoming gradient, and so would recompute most layers at once.
+    """
+    return _rematerialised(layer, (x, *inputs)) if _needed() else jax.checkpoint(layer)(x, *inputs)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rematerialised(layer: Callable[..., Any], inputs: Any) -> Any:
+    return layer(*inputs)
+
+
+def _keep_inputs(layer: Callable[..., Any], inputs: Any) -> Any:
+    """The indices of the differentiated leaves are kept as a dict's keys, which stay static."""
+    values = custom_vjp_primal_tree_values(inputs)
+    perturbed = dict.fromkeys(index for index, leaf in enumerate(jax.tree.leaves(inputs)) if leaf.perturbed)
+    return layer(*values), (values, perturbed)
+
+
+def _recompute(layer: Callable[..., Any], saved: Any, grad: Any) -> Any:
+    (x, *others), perturbed = saved
+    leaves, structure = jax.tree.flatten((x + _zero_after(grad), *others))
+
+    def of_perturbed(chosen: dict[int, Array]) -> Any:
+        return layer(*jax.tree.unflatten(structure, [chosen.get(index, leaf) for index, leaf in enumerate(leaves)]))
+
+    (grads,) = jax.vjp(of_perturbed, {index: leaves[index] for index in perturbed})[1](grad)
+    if 0 in grads:  # The layer below then waits until this one's activations have all been used.
+        grads[0] += _zero_after(grads).astype(x.dtype)
+    return (jax.tree.unflatten(structure, map(grads.get, range(len(leaves)))),)
+
+
+def _zero_after(tree: Any) -> Array:
+    """It reads all of `tree`. A single element would be computed apart, and ahead of the rest."""
+    return 0 * sum(jnp.abs(leaf).max() for leaf in jax.tree.leaves(tree))
+
+
+_rematerialised.defvjp(_keep_inputs, _recompute, symbolic_zeros=True)
 
 
 def fork(x: Array) -> tuple[Array, Array]:

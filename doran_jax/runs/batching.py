@@ -22,7 +22,7 @@ from doran_jax.runs.reference import with_reference
 from doran_jax.tasks.task import MicroRows, RowShape, Task, TrainingData, TrainingLoss
 from doran_jax.training import cluster
 from doran_jax.training.microbatch import MicroBatch, peak_bytes
-from doran_jax.training.step import trace_micro_step, with_whole
+from doran_jax.training.step import trace_micro_step
 from doran_jax.trees import Tree
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def row_shapes(micros: Sequence[MicroBatch]) -> list[RowShape]:
 def traced_micro_step(layout: Layout, micro: MicroBatch, rows: Tree) -> jax.stages.Traced:
     """The gradient of one micro-batch like `rows`, from shapes alone."""
     task = layout.task
-    changes = with_whole(layout.replicated(layout.stacked[0]), layout.placed(transform.split_whole(layout.adapter)[1]))
+    changes = layout.replicated(layout.emitted) | layout.placed(transform.split_whole(layout.adapter)[1])
     loss = TrainingLoss(task.loss, (task.model(micro.remat, micro.attention),))
     base = layout.placed(layout.base)
     with jax.set_mesh(layout.devices):

@@ -46,18 +46,10 @@ class Layout:
         return jax.eval_shape(self._new_adapter, self.base)
 
     @functools.cached_property
-    def stacked(self) -> tuple[transform.Changes, Any]:
-        """The shapes of what the adapter computes in each step, and of its overlaps."""
-
-        def emit(base: Tree, adapter: Tree) -> Any:
-            return transform.emit_stacked(transform.weights_for_emit(base, adapter), adapter, self.task.config.adapter)
-
-        return jax.eval_shape(emit, self.base, transform.split_whole(self.adapter)[0])
-
-    @functools.cached_property
     def emitted(self) -> dict[str, Any]:
-        """The same changes, by path."""
-        return jax.eval_shape(transform.Changes.by_path, self.stacked[0])
+        """The shapes of what the adapter computes in each step, by path."""
+        emit = functools.partial(transform.emit, config=self.task.config.adapter)
+        return jax.eval_shape(emit, by_path(self.base), transform.split_whole(self.adapter)[0])
 
     @functools.cached_property
     def memory(self) -> MemoryModel:

@@ -67,7 +67,8 @@ class MemoryModel:
         working = max(in_mlp, in_mixer - self._saved_by_the_mlp)
         loss = self._used_by_the_loss(with_gradient=True)
         if remat:
-            token = self.arch.depth * self._activation * self.arch.width + max(saved + working, loss)
+            inputs = self.arch.depth + 2 * backend.current().cpu_workarounds  # `rematerialised` copies two.
+            token = inputs * self._activation * self.arch.width + max(saved + working, loss)
         else:
             token = self.arch.depth * saved + max(working, loss)
         return self.fixed | {"activations": int(rows * length * token)}

@@ -17,7 +17,6 @@ from jaxtyping import Array
 
 from doran_jax.adapters import transform
 from doran_jax.adapters.masking import freeze
-from doran_jax.adapters.transform import Changes
 from doran_jax.config import AdapterConfig
 from doran_jax.mesh import ROW_AXES, put_rows
 from doran_jax.ops import allocator, backend
@@ -37,26 +36,27 @@ class State(NamedTuple):
 class Totals(NamedTuple):
     """Sums over micro-batches."""
 
-    grads: Changes
+    grads: Tree
+    """Of what the adapter emits, by path."""
     metrics: dict[str, Array]
     overlaps: Any = None
     """What emitting leaves for its backward pass."""
 
 
-def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[Changes, Changes, Any]:
+def emit_step(config: AdapterConfig, weights: Tree, adapter: Tree) -> tuple[Tree, Tree, Any]:
     """The changes that the adapter makes, zeros for their gradients, and the overlaps."""
     changes, overlaps = transform.emit_stacked(weights, adapter, config)
     return changes, jax.tree.map(jnp.zeros_like, changes), overlaps
 
 
-def micro_step(loss: Loss, base: Tree, changes: Changes, grads: Changes, rows: Tree, counters: Array) -> Totals:
+def micro_step(loss: Loss, base: Tree, changes: Tree, grads: Tree, rows: Tree, counters: Array) -> Totals:
     """`counters` are the seed, the step and the micro-batch's index."""
     key = _rekeyed(jax.random.key(counters[0]), counters[1:])
     # An NNX model carries its own keys, which would otherwise draw the same masks at each call.
     base = jax.tree.map(lambda leaf: _rekeyed(leaf, counters) if _is_key(leaf) else leaf, base)
 
-    def summed_loss(changes: Changes) -> Any:
-        return loss(transform.overlay(base, changes.by_path(), key), rows, jax.random.fold_in(key, 1))
+    def summed_loss(changes: Tree) -> Any:
+        return loss(transform.overlay(base, changes, key), rows, jax.random.fold_in(key, 1))
 
     (total, metrics), new_grads = jax.value_and_grad(summed_loss, has_aux=True)(changes)
     metrics = {"weight": count_rows(rows), **metrics, "loss": total}
@@ -74,7 +74,7 @@ def update_step(
     """Pulls the gradients of the changes back to the adapter, and updates it. Also returns the gradient's norm."""
     weight = _nonzero(totals.metrics["weight"])
 
-    def emit(adapter: Tree) -> Changes:
+    def emit(adapter: Tree) -> Tree:
         return transform.emit_stacked(weights, adapter, config, totals.overlaps)[0]
 
     (grads,) = jax.vjp(emit, state.adapter)[1](jax.tree.map(lambda grad: grad / weight, totals.grads))
@@ -82,11 +82,6 @@ def update_step(
         grads, state.optimizer, state.adapter, value=totals.metrics["loss"] / weight, **hyperparams
     )
     return State(optax.apply_updates(state.adapter, updates), optimizer_state), optax.tree.norm(grads)
-
-
-def with_whole(changes: Changes, whole: dict[str, Any]) -> Changes:
-    """Adds the weights that are trained whole, which pass by `emit_step` so as not to be copied."""
-    return changes._replace(others=changes.others | whole)
 
 
 def trace_micro_step(loss: Loss, base: Tree, changes: Tree, rows: Tree) -> jax.stages.Traced:
@@ -120,7 +115,7 @@ class Step:
             emit = _jit(emit_step, 1, (), everywhere).lower(self.config, self.weights, emitting)
             self.programs["emit"] = pool.submit(emit.compile)
             changes, _, overlaps = jax.tree.map(lambda x: _shaped(x, everywhere), emit.out_info)
-            changes = with_whole(changes, whole)
+            changes |= whole
             self.programs[_signature(rows)] = pool.submit(
                 trace_micro_step(self.loss, self.base, changes, put_rows(rows)).lower().compile
             )
@@ -134,8 +129,8 @@ class Step:
     def accumulate(self, adapter: Tree, micro_batches: Iterable[Tree], seed: int, step: int) -> Totals:
         emitting, whole = transform.split_whole(adapter)
         changes, grads, overlaps = self.programs["emit"].result()(self.weights, emitting)
-        changes = with_whole(changes, whole)
-        grads = with_whole(grads, jax.tree.map(jnp.zeros_like, whole))
+        changes |= whole
+        grads |= jax.tree.map(jnp.zeros_like, whole)
         sums = []
         for index, rows in enumerate(micro_batches):
             placed = put_rows(rows)
