@@ -1,7 +1,6 @@
 """The defaults that follow from the model and the amount of data. docs/configuration.md says how they were fitted."""
 
 import dataclasses
-import math
 
 from doran_jax.config import LARGEST_DEFAULT_BATCH, PROJECTIONS, Config
 
@@ -31,10 +30,8 @@ def for_examples(config: Config, count: int, is_text: bool) -> Config:
     """Little data gets small batches and more epochs, and so enough steps to learn in."""
     count = round(count / config.data.fraction)  # A fraction trains for as long as the whole would.
     seen, least, most = (10_000, 1, 3) if is_text else (4000, 3, 10)
-    batch_size = 2 ** round(math.log2(count**0.5 / 2))
-    return config.with_defaults(
-        epochs=min(max(round(seen / count), least), most), batch_size=min(max(batch_size, 8), LARGEST_DEFAULT_BATCH)
-    )
+    batch_size = 8 if count < 500 else 16 if count < 2000 else LARGEST_DEFAULT_BATCH
+    return config.with_defaults(epochs=min(max(round(seen / count), least), most), batch_size=batch_size)
 
 
 def of_format_1(config: Config, is_text: bool) -> Config:

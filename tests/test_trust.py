@@ -204,3 +204,23 @@ def test_what_a_process_of_a_cluster_tells_jax(address, bound, monkeypatch):
     cluster.start(config.ClusterConfig(coordinator=address, processes=2, process_id=1, local_devices=(3,)))
     assert (told["given"], told["coordinator_bind_address"]) == ((address, 2, 1, (3,)), bound)
     assert told["cluster_detection_method"] == "deactivate" and "jax_compilation_cache_dir" not in settings
+
+
+@pytest.mark.parametrize(
+    ("count", "given", "expected"),
+    [
+        (320, {}, (8, 3)),
+        (1000, {}, (16, 3)),
+        (10_003, {}, (32, 1)),
+        (100, {"data.fraction": 0.01}, (32, 1)),
+        (320, {"batch_size": 5, "epochs": 0.5}, (5, 0.5)),
+    ],
+)
+def test_batch_size_and_epochs_follow_the_amount_of_text(count, given, expected):
+    sized = defaults.for_examples(config.Config().with_settings(given), count, is_text=True)
+    assert (sized.batch_size, sized.epochs) == expected
+
+
+@pytest.mark.parametrize(("width", "rate"), [(576, 4e-3), (4096, 2e-4)])
+def test_the_default_rate_joins_the_measured_one_to_the_published_one(width, rate):
+    assert defaults.for_text(config.Config(), width, 8, on_pairs=False).optim.learning_rate == rate
