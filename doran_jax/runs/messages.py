@@ -4,8 +4,9 @@ from typing import Any
 
 import jax
 
+from doran_jax.runs.batching import total_steps
 from doran_jax.runs.layout import Layout
-from doran_jax.tasks.task import TrainingData
+from doran_jax.tasks.task import Task, TrainingData
 
 SHOWN_CHARACTERS = 1200
 CLEAR_SHARE, CLEAR_GAP = 0.05, 0.02
@@ -19,6 +20,7 @@ def opening(layout: Layout, data: TrainingData, held_out: Any, sample: Any) -> s
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     lines = [
         f"Training {layout.parameter_counts['trainable']:,} parameters on {len(data):,} examples, on {devices}.",
+        f"{schedule(layout.task, data)}.",
         "First example, with the loss on ⟦these parts⟧:",
         example,
         *layout.task.data_notes(),
@@ -32,6 +34,12 @@ def opening(layout: Layout, data: TrainingData, held_out: Any, sample: Any) -> s
     else:
         lines.append(f"{len(held_out):,} held-out examples will be evaluated at the end.")
     return "\n".join(lines)
+
+
+def schedule(task: Task, data: TrainingData) -> str:
+    config = task.config
+    steps = f"{total_steps(task, data):,} steps of {config.examples_per_step} examples"
+    return f"{steps}, at a learning rate of {config.optim.learning_rate:g}"
 
 
 def closing(notes: dict[str, Any], path: Any) -> list[str]:

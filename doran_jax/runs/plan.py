@@ -10,7 +10,7 @@ from doran_jax.config import Config
 from doran_jax.data.text.sources import needs_download
 from doran_jax.ops import backend
 from doran_jax.ops.capacity import GIB, Hardware
-from doran_jax.runs import advice, warm_start
+from doran_jax.runs import advice, messages, warm_start
 from doran_jax.runs.batching import row_shapes, total_steps
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.registry import make_task
@@ -80,7 +80,7 @@ def _figures(layout: Layout) -> dict[str, Any]:
     }
     if data:
         preview = data.preview(layout.sample_batches(data), row_shapes(micros))
-        figures |= {"steps": total_steps(task, data), "data": preview}
+        figures |= {"steps": total_steps(task, data), "schedule": messages.schedule(task, data), "data": preview}
     return figures
 
 
@@ -109,6 +109,6 @@ def _describe_data(figures: dict[str, Any]) -> list[str]:
         return ["No data is at hand, so this is for the longest rows allowed."]
     data = dict(figures["data"])
     example = data.pop("example", None)
-    lines = [f"Data, for {figures['steps']:,} steps:"]
+    lines = [f"Data, for {figures['schedule']}:"]
     lines += [f"  {name.replace('_', ' '):<22}{round(value, 2):>14,}" for name, value in data.items()]
     return lines + (["First example, with the loss on ⟦these parts⟧:", example] if example else [])

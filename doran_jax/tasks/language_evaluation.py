@@ -16,6 +16,7 @@ from doran_jax.tasks.generation import Answer, Generator
 from doran_jax.tasks.questions import Question
 
 PUBLISHED_DECODING = Decoding(max_new_tokens=32, beams=4)
+SHOWN_CHARACTERS = 100
 SAMPLES_SHOWN = 3
 LEAST_REASONING_TOKENS = 256
 
@@ -159,11 +160,17 @@ def _answers_summary(results: dict[str, Any], predictions: list[dict[str, Any]],
     parts += [f"chrF {results['chrf']:.1f}"] if "chrf" in results else []
     cut = f" {results['cut']} answers were cut at their token limit." if results["cut"] else ""
     lines = [f" {', '.join(parts)}.{cut}"]
-    end = slice(-100, None) if pattern else slice(100)
     for shown in list({line["prompt"]: line for line in predictions}.values())[:SAMPLES_SHOWN]:
+        prediction, answer = (_excerpt(shown[name], from_end=bool(pattern)) for name in ("prediction", "answer"))
         lines += [
-            f"  {shown['prompt'][-100:]!r}",
-            f"    {'✓' if shown['correct'] else '✗'} {shown['prediction'][end]!r}{' (cut)' * shown['cut']}",
-            f"    expected {shown['answer'][end]!r}",
+            f"  {_excerpt(shown['prompt'], from_end=True)}",
+            f"    {'✓' if shown['correct'] else '✗'} {prediction}{' (cut)' * shown['cut']}",
+            f"    expected {answer}",
         ]
     return "\n".join(lines)
+
+
+def _excerpt(text: str, from_end: bool) -> str:
+    if len(text) <= SHOWN_CHARACTERS:
+        return repr(text)
+    return f"…{text[-SHOWN_CHARACTERS:]!r}" if from_end else f"{text[:SHOWN_CHARACTERS]!r}…"
