@@ -122,7 +122,7 @@ def _recompute(layer: Callable[..., Any], saved: Any, grad: Any) -> Any:
     return (jax.tree.unflatten(structure, map(grads.get, range(len(leaves)))),)
 
 
-def _zero_after(tree: Any) -> Array:
+def _zero_after(tree: Any) -> Any:
     """It reads all of `tree`. A single element would be computed apart, and ahead of the rest."""
     return 0 * sum(jnp.abs(leaf).max() for leaf in jax.tree.leaves(tree))
 
