@@ -21,6 +21,7 @@ from benchmarks import workloads
 from benchmarks.measure import ROOT
 from doran_jax.files import read_json, write_json
 
+TARGETS = ("q", "v")
 TINY_VIT = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -85,7 +86,7 @@ class Case:
         run = self.model.with_suffix(".run")
         flags = ["--model", self.model, "--data.train", self.data, "--data.eval", "None", "--workdir", run]
         flags += ["--adapter.rank", self.rank, "--adapter.dropout", self.dropout, *self._shared_flags("--data.")]
-        figures = run_stage(seconds, "doran_jax", "train", *flags)
+        figures = run_stage(seconds, "doran_jax", "train", *flags, "--adapter.targets", *TARGETS)
         first, *steps = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
         return figures | {
             f"{self.unit}_per_second": rate(steps, self.unit),
@@ -95,7 +96,7 @@ class Case:
 
     def peer(self, seconds):
         flags = ["--model", self.model, "--data", self.data, "--rank", self.rank, "--dropout", self.dropout]
-        flags += ["--targets", "q", "v", "--micro-batches", *self.peer_micro_batches, *self._shared_flags("--")]
+        flags += ["--targets", *TARGETS, "--micro-batches", *self.peer_micro_batches, *self._shared_flags("--")]
         figures = run_stage(seconds, "benchmarks.peer", *flags)
         rates = {size: rate(steps, self.unit) for size, steps in figures.pop("result").items()}
         return figures | {f"{self.unit}_per_second": max(rates.values()), "by_micro_batch": rates}
