@@ -18,8 +18,15 @@ import pytest
 import tiny
 from hypothesis import settings
 
+from doran_jax.ops import allocator
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    allocator.release_programs()
 
 
 @pytest.fixture

@@ -49,7 +49,9 @@ def test_the_example_config_is_read_and_overridden(tmp_path):
 def test_links_between_pages_lead_somewhere():
     for page in [tiny.ROOT / "README.md", *tiny.ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             anchors = [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
             assert anchor in ["", *anchors], (page.name, file, anchor)
 

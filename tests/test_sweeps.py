@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import platform
 import shutil
 
 import jax
@@ -153,6 +154,17 @@ def test_a_runs_report_has_each_layers_tau_norm_and_gain(trained, tmp_path):
     np.testing.assert_allclose([last["tau"], last["least_norm"], last["mean_gain"]], expected, rtol=1e-3)
     assert {path.stem for path in (run / "report").glob("*.png")} == {"loss", "tau", "least_norm", "mean_gain"}
     assert page.spreadsheet("-1.5 ± 0.2") == "-1.5 ± 0.2" and page.spreadsheet("-1+cmd") == "'-1+cmd"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="The limit is Linux's.")
+@pytest.mark.parametrize(("limit", "cleared"), [(10**9, 0), (10, 1)])
+def test_a_run_lets_go_of_earlier_programs_before_mappings_run_out(limit, cleared, monkeypatch):
+    calls = []
+    monkeypatch.setattr("doran_jax.ops.allocator.MOST_MAPPINGS", limit)
+    monkeypatch.setattr(jax, "clear_caches", lambda: calls.append(1))
+    with pytest.raises(UserError, match="Give --model"):
+        train(Config())
+    assert len(calls) == cleared
 
 
 @pytest.mark.parametrize(("best", "tried"), [(1.0, 3), (8.0, 6), (1 / 4, 5), (2.0**20, 8)])

@@ -1,15 +1,21 @@
-"""Stops each step on a CPU from faulting its scratch memory in afresh."""
+"""The process's memory on a CPU: reusing a step's scratch pages, and letting go of what is no longer needed."""
 
 import contextlib
 import ctypes
+import gc
 import platform
 from collections.abc import Iterator
+from pathlib import Path
+
+import jax
 
 from doran_jax.ops import backend
 
 # From glibc's malloc.h, with their defaults.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 DEFAULTS = {M_TRIM_THRESHOLD: 128 * 1024, M_MMAP_MAX: 65536}
+MOST_MAPPINGS = 30_000
+"""Linux allows a process 65,530 by default."""
 
 
 @contextlib.contextmanager
@@ -35,6 +41,13 @@ def release_pages() -> None:
     """Hands freed memory back, such as the hundreds of megabytes that compiling leaves."""
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def release_programs() -> None:
+    """Each compiled kernel has memory mappings of its own, and XLA crashes once a process can have no more."""
+    if _glibc() and Path("/proc/self/maps").read_bytes().count(b"\n") > MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _glibc() -> ctypes.CDLL | None:

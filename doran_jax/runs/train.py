@@ -8,6 +8,7 @@ from typing import Any
 
 from doran_jax.config import Config
 from doran_jax.errors import require
+from doran_jax.ops import allocator
 from doran_jax.runs import lock, messages, reference, warm_start
 from doran_jax.runs.batching import Batching
 from doran_jax.runs.evaluation import evaluate_into
@@ -40,6 +41,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
     2
     """
     cluster.start(config.cluster)
+    allocator.release_programs()  # Those of earlier runs, as in a sweep.
     with contextlib.ExitStack() as stack:
         with cluster.together():
             given = warm_start.inherit(config)
