@@ -14,6 +14,7 @@ import tiny
 from doran_jax import UserError
 from doran_jax.config import MeshConfig
 from doran_jax.models.settings import Architecture
+from doran_jax.training.checksum import checksum
 from doran_jax.training.sharding import choose_mesh, on_devices
 
 MESHES = {(8, 1, 1): 1, (1, 8, 1): 8, (2, 2, 2): 4}
@@ -80,6 +81,25 @@ def test_bfloat16_vit_and_dpo_follow_one_device(flags, vision_flags, tmp_path):
         tiny.assert_trees_close(
             tiny.adapter_of(tmp_path / name), tiny.adapter_of(tmp_path / f"{name} alone"), atol=2e-2
         )
+
+
+QUEUE_COLLECTIVES = """
+import sys, jax, numpy as np
+from doran_jax.config import ClusterConfig
+from doran_jax.training import checksum, cluster, placement
+
+if sys.argv[1] == "command":
+    cluster.start(ClusterConfig())
+with jax.set_mesh(placement.mesh_of({"fsdp": 2, "tensor": 2})):
+    leaves = [jax.device_put(np.ones((512, 512), "f4"), jax.P("fsdp", "tensor"))] * 2000
+    print(int(sum([leaf.sum() for leaf in leaves])) if sys.argv[1] == "command" else checksum.checksum(leaves))
+"""
+
+
+def test_many_queued_collectives_do_not_deadlock_simulated_devices():
+    command, library = (tiny.spawn(caller, devices=4, code=QUEUE_COLLECTIVES) for caller in ("command", "library"))
+    assert tiny.finish(command).split()[-1] == str(2000 * 512**2)
+    assert tiny.finish(library).split()[-1] == checksum([jax.numpy.ones((512, 512))] * 2000)
 
 
 GATHERED_IN_DECODING = """

@@ -96,3 +96,12 @@ def claim_device_memory() -> None:
     """Call before JAX opens its devices. It would otherwise leave a quarter of each GPU unused."""
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # The older name. JAX refuses to be given both.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+
+
+def spare_cpu_threads() -> None:
+    """Call before JAX opens its devices. A simulated device needs one thread to run a program, and one to queue more.
+
+    With 32 programs queued, the second blocks. In XLA's default pool it may be the thread that a collective waits for.
+    """
+    if (devices := jax.config.values["jax_num_cpu_devices"]) > 1:
+        os.environ.setdefault("PJRT_NPROC", str(max(2 * devices, os.cpu_count() or 0)))

@@ -19,8 +19,8 @@ def digest(value: Any) -> str:
 
 def checksum(tree: Tree) -> str:
     arrays = {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-    sums = jax.device_get({path: _weighted_sum(leaf) for path, leaf in arrays.items()})
-    return digest({path: int(total) for path, total in sums.items()})
+    # Each sum is read before the next is queued. See `backend.spare_cpu_threads`.
+    return digest({path: int(_weighted_sum(leaf)) for path, leaf in arrays.items()})
 
 
 def base_checksum(base: Tree) -> str:

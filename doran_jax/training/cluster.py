@@ -23,6 +23,7 @@ MIB = 2**20
 def start(config: ClusterConfig) -> None:
     """Call before any array exists. Only `config.detect` lets JAX look for a cluster."""
     backend.claim_device_memory()
+    backend.spare_cpu_threads()
     joins = bool(config.detect or config.coordinator)
     # Only process 0 writes this cache. Where it alone then finds a program, the others wait for it to autotune.
     if jax.config.values["jax_compilation_cache_dir"] is None and not (joins or jax.distributed.is_initialized()):

@@ -135,7 +135,7 @@ class Step:
         for index, rows in enumerate(micro_batches):
             placed = put_rows(rows)
             if not backend.current().runs_ahead:
-                jax.block_until_ready(placed)  # See `allocator.reuse_pages`.
+                jax.block_until_ready((placed, grads))  # See `allocator.reuse_pages` and `backend.spare_cpu_threads`.
             counters = np.array([seed % 2**32, step, index], np.uint32)
             program = self._micro_program(changes, placed)
             grads, metrics, _ = program(self.base, changes, grads, placed, counters)
