@@ -33,7 +33,7 @@ def compare(work, model, data, rounds):
 def ours(work, model, data):
     from doran_jax import Config
     from doran_jax.config import DataConfig
-    from doran_jax.data.text.records import read_records
+    from doran_jax.data.text.reader import read_records
     from doran_jax.runs.loading import open_model
     from doran_jax.training import cluster
 
@@ -59,7 +59,7 @@ def peer(work, model, data):
     import transformers
 
     from benchmarks.peer import DEVICE
-    from doran_jax.data.text.records import read_records
+    from doran_jax.data.text.reader import read_records
     from doran_jax.data.text.templates import render_prompt
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")

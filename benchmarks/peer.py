@@ -17,7 +17,7 @@ from doran_jax.data.images.sources import open_images
 from doran_jax.data.order import batch_indices
 from doran_jax.data.text.corpus import Corpus
 from doran_jax.data.text.encoding import Encoder
-from doran_jax.data.text.records import read_records
+from doran_jax.data.text.reader import read_records
 
 FUSED = {"q": ("qkv_proj", "in_proj_qkv"), "gate": ("gate_up_proj", "in_proj_z"), "o": ("out_proj",)}
 """What Phi and Qwen3.5 call the same matrices."""

@@ -6,6 +6,9 @@ from typing import Any
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt32
 
+TABLES = ("embedding", "unembedding")
+"""The paths of a language model's tables of tokens. A tied model has only the first."""
+
 
 @struct.dataclass
 class QuantizedKernel:

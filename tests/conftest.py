@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import tempfile
 
@@ -12,6 +13,8 @@ os.environ["HF_HUB_ETAG_TIMEOUT"] = "10"  # For the tests' own hub, on loopback.
 os.environ["OMP_NUM_THREADS"] = "1"  # PyTorch's threads would spin on the other worker's core.
 # Tiny models take far longer to compile than to run. This skips only LLVM's passes, not XLA's own.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # Its older code generator halves that time again.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 import pytest

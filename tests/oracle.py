@@ -12,7 +12,7 @@ import transformers
 import doran_jax
 from doran_jax import Config
 from doran_jax.config import PROJECTIONS
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.runs.loading import open_model
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.models.context import Context
 from doran_jax.ops import attention, backend, cross_entropy, fused_attention

@@ -40,12 +40,13 @@ def classifier(flags, tickets, tmp_path_factory):
     return run
 
 
-def test_the_loss_alone_is_the_same_loss_and_ranks_no_label(classifier, monkeypatch):
-    run = doran_jax.load_run(classifier)
-    whole = run.evaluate().results
-    run.task.config = run.task.config.with_settings({"eval.loss_only": True})
+def test_the_loss_alone_is_the_same_loss_and_ranks_no_label(classifier, monkeypatch, tmp_path):
+    whole = doran_jax.load_run(classifier).evaluate().results
     monkeypatch.setattr("doran_jax.tasks.language.label_log_probs", None)
-    assert run.evaluate().results == {name: whole[name] for name in ("loss", "examples", "overlap")}
+    tiny.doran("eval", "--run", classifier, "--eval.loss-only", "--workdir", tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results.pop("settings")["loss_only"]
+    assert results == {name: whole[name] for name in ("loss", "examples", "overlap")}
 
 
 def test_each_labels_probability_is_its_share_of_the_likelihood_in_transformers(llama, tickets, tmp_path):

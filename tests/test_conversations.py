@@ -15,7 +15,7 @@ from doran_jax import UserError
 from doran_jax.config import DataConfig
 from doran_jax.data.row_notes import RowNotes
 from doran_jax.data.text.encoding import Encoder
-from doran_jax.data.text.records import read_records
+from doran_jax.data.text.reader import read_records
 
 TOOL_TEMPLATE = (
     "{{ bos_token }}{% if tools %}<turn>tools\n{{ tools | tojson }}<end>{% endif %}"

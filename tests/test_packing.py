@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 
 import doran_jax
 from doran_jax.data.order import batch_indices
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.models.context import Context
 from doran_jax.tasks.packed_text import PackedText
-from doran_jax.tasks.task import RowShape
+from doran_jax.tasks.training_data import RowShape
 from doran_jax.trees import by_path, split_rows
 
 

@@ -13,11 +13,11 @@ from oracle import assert_leaves_match, imported, peft_model
 import doran_jax
 from doran_jax import UserError
 from doran_jax.data.order import Batch
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import pack
 from doran_jax.hub import merged
 from doran_jax.tasks.language import LanguageTask
-from doran_jax.tasks.task import MicroRows, TrainingLoss
+from doran_jax.tasks.training_data import MicroRows, TrainingLoss
 from doran_jax.training.optimizer import ADAMW
 from doran_jax.trees import split_rows
 

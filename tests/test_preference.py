@@ -19,7 +19,7 @@ from doran_jax import Config
 from doran_jax.data.order import Batch
 from doran_jax.runs.reference import with_reference
 from doran_jax.tasks.registry import make_task
-from doran_jax.tasks.task import RowShape, TrainingLoss
+from doran_jax.tasks.training_data import RowShape, TrainingLoss
 
 
 def user(text):

@@ -19,7 +19,8 @@ from doran_jax.data import json_rows
 from doran_jax.data.tables import Row
 from doran_jax.data.text.bookings import bookings
 from doran_jax.data.text.encoding import Encoder
-from doran_jax.data.text.records import Record, parse, read_records
+from doran_jax.data.text.reader import read_records
+from doran_jax.data.text.records import Record, parse
 from doran_jax.hub.source import Source
 
 PAIRS = [("Code?", "007"), ('Say "a, b;\nc"', "NA"), ("真か", "true")]

@@ -19,7 +19,7 @@ import transformers
 from doran_jax import UserError
 from doran_jax.cli.flags import parse_config
 from doran_jax.data.text.bookings import bookings
-from doran_jax.data.text.records import read_records
+from doran_jax.data.text.reader import read_records
 from doran_jax.tasks.registry import make_task
 
 
@@ -258,7 +258,7 @@ from doran_jax.data import hub_datasets
 from doran_jax.data.images.sources import open_images
 from doran_jax.data.row_notes import RowNotes
 from doran_jax.data.text.columns import Columns
-from doran_jax.data.text.records import Reader
+from doran_jax.data.text.reader import Reader
 from doran_jax.data.text.sources import TextSource
 
 def read(source, role):

@@ -17,7 +17,7 @@ import doran_jax
 from doran_jax.cli import main
 from doran_jax.data.order import Batch
 from doran_jax.tasks.language import LanguageTask
-from doran_jax.tasks.task import MicroRows, TrainingLoss
+from doran_jax.tasks.training_data import MicroRows, TrainingLoss
 from doran_jax.trees import by_path
 
 ROOT = Path(__file__).parent.parent

@@ -12,6 +12,7 @@ from doran_jax.adapters.stacking import Stack
 from doran_jax.adapters.targets import Weights, as_matrix, find_targets, matching, matrix_shape, uniform_factor
 from doran_jax.config import AdapterConfig
 from doran_jax.errors import require
+from doran_jax.ops.backend import wide
 from doran_jax.structs import LowRankKernel
 from doran_jax.trees import Tree, parent
 
@@ -77,7 +78,8 @@ def cached_norms(weights: Weights, adapter: Tree) -> dict[str, Array]:
 def _init_kernel(
     key: Array, index: int, w: Array, shape: tuple[int, int], w2b_shape: tuple[int, int] | None, config: AdapterConfig
 ) -> tuple[Tree, Tree]:
-    (inputs, outputs), dtype = shape, jnp.promote_types(w.dtype, jnp.float32)
+    inputs, outputs = shape
+    dtype = wide(w.dtype)
     factor_key, trunk_key = jax.random.split(jax.random.fold_in(key, index))
     a = uniform_factor(factor_key, inputs, config.r, dtype)
     leaves = {} if config.method == "lora" else magnitude.init(as_matrix(w, outputs), config)

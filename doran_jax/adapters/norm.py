@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from doran_jax.ops.backend import wide
 from doran_jax.ops.quantized import Weight, dequantize, operands
 from doran_jax.structs import LowRankKernel
 from doran_jax.trees import is_quantized
@@ -15,7 +16,7 @@ exact_matmul = functools.partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST
 
 
 def at_least_float32(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(wide(x.dtype))
 
 
 @jax.jit

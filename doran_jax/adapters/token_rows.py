@@ -5,10 +5,8 @@ import jax.numpy as jnp
 from doran_jax.adapters.norm import at_least_float32
 from doran_jax.adapters.targets import Weights
 from doran_jax.errors import require
-from doran_jax.structs import TrainedRows
+from doran_jax.structs import TABLES, TrainedRows
 from doran_jax.trees import Tree
-
-TABLES = ("embedding", "unembedding")
 
 
 def init(weights: Weights, ids: tuple[int, ...]) -> Tree:

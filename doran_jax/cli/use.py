@@ -90,6 +90,8 @@ class Evaluate(ReadsData):
     """At most this many prompts are decoded at once."""
     skip_bad_rows: Annotated[Switch, arg(name="data.skip-bad-rows")] = False
     """Leave out and count the rows and images that cannot be used, rather than stop."""
+    loss_only: Annotated[Switch, arg(name="eval.loss-only")] = False
+    """Of text, report just the loss, and score no answer, choice or label."""
     exact_match: Annotated[Switch, arg(name="eval.exact-match")] = False
     """Score every answer or label, however long the answers are."""
     no_exact_match: Annotated[Switch, arg(name="eval.no-exact-match")] = False
@@ -110,7 +112,9 @@ class Evaluate(ReadsData):
         names = ("protocols", "batch_size", "answer_pattern", "max_new_tokens")
         scoring = config.eval.with_given(**{name: getattr(self, name) for name in names})
         scoring = scoring.with_given(
-            every_turn=self.every_turn or None, exact_match=False if self.no_exact_match else None
+            loss_only=self.loss_only or None,
+            every_turn=self.every_turn or None,
+            exact_match=False if self.no_exact_match else None,
         )
         scoring = scoring.decoding_every_answer() if self.exact_match else scoring
         scoring = scoring if self.limit is None else dataclasses.replace(scoring, limit=self.limit or None)
@@ -121,7 +125,8 @@ class Evaluate(ReadsData):
 
 def evaluate(flags: list[str]) -> None:
     options = parse(Evaluate, "eval", flags)
-    require(not (options.exact_match and options.no_exact_match), "Give --eval.exact-match or its opposite, not both.")
+    decodes_nothing = options.no_exact_match or options.loss_only
+    require(not (options.exact_match and decodes_nothing), "Give --eval.exact-match or its opposite, not both.")
     run = options.open()
     from doran_jax.runs.evaluation import evaluate_into
     from doran_jax.runs.folder import RunFolder

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from doran_jax.data.tables import EncodingError, NoHeaderError, Row, read_table
+from doran_jax.data.tables import NoHeaderError, Row, read_table
 from doran_jax.errors import UserError, require
 
 MOST_CELLS = 20_000_000
@@ -121,7 +121,7 @@ def read_cells(path: Path, required: Sequence[str], encoding: str | None = None,
         return set(required) <= set(header) and (keep_blank or len(header) > 1)
 
     try:
-        rows = read_table(path, is_header, keep_blank, encoding)
+        rows = read_table(path, is_header, keep_blank, encoding, encoding_flag="--encoding")
         first = next(rows, None)
         if first is None:
             raise UserError(f"{path} has no rows.")
@@ -129,8 +129,6 @@ def read_cells(path: Path, required: Sequence[str], encoding: str | None = None,
         table = _gather(path, itertools.chain([first], rows), first.delimiter)
     except NoHeaderError as error:
         raise UserError(f"{error} It must have {', '.join(required)}{'' if keep_blank else ' and others'}.") from None
-    except EncodingError as error:
-        raise UserError(f"{error} Or name its encoding, as in --encoding cp1252.") from None
     absent = [name for name in required if name not in table.cells]
     require(not absent, f"{path} has no column {', '.join(absent)}. It has {', '.join(table.cells)}.")
     return table

@@ -42,10 +42,6 @@ class NoHeaderError(UserError):
     """Lets the caller add which columns it wanted."""
 
 
-class EncodingError(UserError):
-    """Lets the caller add the flag that names an encoding."""
-
-
 @functools.lru_cache(maxsize=4096)
 def column_name(name: str) -> str:
     return name.strip('\N{BYTE ORDER MARK}"').strip().casefold()
@@ -70,13 +66,21 @@ def read_table(
     keep_blank: bool = False,
     encoding: str | None = None,
     on_bad_row: BadRowHandler = _refuse,
+    encoding_flag: str = "--data.encoding",
 ) -> Iterator[Row]:
     """In a CSV file, the header is the first line that `is_header` accepts. A .txt file's lines are a `text` column.
 
     `keep_blank` keeps rows whose cells are all empty, such as `""` or `,,`. An empty line is never a row.
     """
-    rows = _rows(path, is_header, encoding, on_bad_row)
-    return (row for row in rows if keep_blank or not all(map(is_blank, row.cells.values())))
+    try:
+        for row in _rows(path, is_header, encoding, on_bad_row):
+            if keep_blank or not all(map(is_blank, row.cells.values())):
+                yield row
+    except UnicodeError as error:
+        raise UserError(
+            f"{path} is not {encoding or 'UTF-8'} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or give "
+            f"{encoding_flag}, such as cp1252 or utf-16."
+        ) from None
 
 
 def _rows(path: Path, is_header: HeaderTest, encoding: str | None, on_bad_row: BadRowHandler) -> Iterator[Row]:
@@ -98,9 +102,6 @@ def _rows(path: Path, is_header: HeaderTest, encoding: str | None, on_bad_row: B
                 yield from _csv_rows(path, file, is_header, on_bad_row)
             else:
                 yield from _json_rows(path, file, is_header, on_bad_row)
-    except UnicodeError as error:
-        reason = getattr(error, "reason", error)
-        raise EncodingError(f"{path} is not {encoding or 'UTF-8'} text ({reason}). Save it as UTF-8.") from None
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"{path} cannot be read: {error}") from None
 

@@ -13,6 +13,7 @@ from doran_jax.hub.factors import Factors, joined, part_of
 from doran_jax.hub.pretrained import Pretrained
 from doran_jax.hub.source import Source
 from doran_jax.hub.tensors import Tensors, write_tensors
+from doran_jax.structs import TABLES
 from doran_jax.trees import Tree, by_path, parent
 
 PREFIX = "base_model.model."
@@ -106,7 +107,7 @@ def read_adapter(source: Source, pretrained: Pretrained) -> Adapter:
             factors |= {part: part_of(whole, rows) for part, rows in parts.items()}
             unread -= set(keys)
     token_rows: dict[str, dict[str, Any]] = {}
-    for table in ("embedding", "unembedding"):
+    for table in TABLES:
         if (key := _rows_key(pretrained, table)) in unread:
             ids = _token_ids(settings, _table_name(pretrained, table))
             require(len(ids) == tensors.shapes[key][0], f"{name}: {key} does not match trainable_token_indices.")

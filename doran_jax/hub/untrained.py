@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from doran_jax.hub.pretrained import Pretrained
+from doran_jax.structs import TABLES
 
 UNTRAINED_SHARE = 0.05
 """Of a row's length. Weight decay and rounding leave rows that were never trained only nearly zero, or equal."""
@@ -16,7 +17,7 @@ def untrained_tokens(pretrained: Pretrained, ids: Iterable[int]) -> tuple[int, .
     ids = sorted(ids)
     tensors, names = pretrained.tensors, pretrained.names
     untrained = np.zeros(len(ids), bool)
-    for name in (names[table] for table in ("embedding", "unembedding") if ids and table in names):
+    for name in (names[table] for table in TABLES if ids and table in names):
         rows = np.concatenate([tensors.read(name, slice(id, id + 1)) for id in ids]).astype(np.float32)
         squares, size = np.square(rows).sum(1), tensors.shapes[name][0]
         twins, mean_square = np.zeros(len(ids), int), 0.0

@@ -6,6 +6,7 @@ import numpy as np
 from doran_jax.kan.model import Scaling
 from doran_jax.kan.problems import Problem
 from doran_jax.kan.residuals import Operator, Points
+from doran_jax.kan.slab import operator_at
 
 
 def even_points(count: int, inputs: int) -> np.ndarray:
@@ -33,12 +34,15 @@ def conditions(
     """At points of [-1, 1]. The derivatives carry the box's scale, and the equation is multiplied by `unit`."""
     inside, outside = (scaling.centre + scaling.radius * own for own in (interior, boundary))
     more, stretch = len(boundary), 1 / scaling.radius
-    h = np.pad(problem.evaluate("h", inside), ((0, more), (1, 0), (1, 0))) * np.outer(stretch, stretch)
-    g = np.pad(np.insert(problem.evaluate("g", inside), 0, -1, axis=1), ((0, more), (0, 0))) * stretch
-    l = np.pad(problem.evaluate("l", inside), (0, more), constant_values=-1)  # noqa: E741
+    h, g, l = operator_at(problem, inside)  # noqa: E741
+    operator = Operator(
+        np.pad(h, ((0, more), (0, 0), (0, 0))) * np.outer(stretch, stretch),
+        np.pad(g, ((0, more), (0, 0))) * stretch,
+        np.pad(l, (0, more), constant_values=-1),
+    )
     target = np.concatenate([problem.evaluate("source", inside), problem.evaluate("boundary", outside)]) / scaling.scale
     weight = np.repeat([unit * len(interior) ** -0.5, more**-0.5], [len(interior), more])
-    return jax.device_put(Points(np.concatenate([interior, boundary]), target, weight, Operator(h, g, l)))
+    return jax.device_put(Points(np.concatenate([interior, boundary]), target, weight, operator))
 
 
 def natural_units(problem: Problem, interior: np.ndarray, boundary: np.ndarray) -> tuple[Scaling, float]:

@@ -34,7 +34,7 @@ def descend(
 
     def step(params: Params, index: Array) -> tuple[Params, Array]:
         batch = points if batches is None or key is None else _draw(points, batches, jax.random.fold_in(key, index))
-        moved = jax.tree.map(lambda value, slope: value - step_size * slope, params, jax.grad(loss)(params, batch))
+        moved = jax.tree.map(lambda value, grad: value - step_size * grad, params, jax.grad(loss)(params, batch))
         return moved, loss(params, points)
 
     params, losses = jax.lax.scan(step, params, jnp.arange(steps))

@@ -13,7 +13,7 @@ from doran_jax.ops.capacity import GIB
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.generation import prompt_bytes
 from doran_jax.tasks.language_evaluation import PUBLISHED_DECODING
-from doran_jax.tasks.task import TrainingData
+from doran_jax.tasks.training_data import TrainingData
 from doran_jax.training import microbatch
 
 SHORTEST_ADVISED = 256

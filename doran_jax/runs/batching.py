@@ -19,7 +19,8 @@ from doran_jax.ops.capacity import GIB
 from doran_jax.runs import advice
 from doran_jax.runs.layout import Layout
 from doran_jax.runs.reference import with_reference
-from doran_jax.tasks.task import MicroRows, RowShape, Task, TrainingData, TrainingLoss
+from doran_jax.tasks.task import Task
+from doran_jax.tasks.training_data import MicroRows, RowShape, TrainingData, TrainingLoss
 from doran_jax.training import cluster
 from doran_jax.training.microbatch import MicroBatch, peak_bytes
 from doran_jax.training.step import trace_micro_step

@@ -11,7 +11,8 @@ from doran_jax.adapters import transform
 from doran_jax.adapters.masking import count_trainable
 from doran_jax.data.order import batch_indices
 from doran_jax.ops.capacity import Hardware
-from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.tasks.task import Task
+from doran_jax.tasks.training_data import TrainingData
 from doran_jax.training import microbatch, sharding
 from doran_jax.training.memory import MemoryModel
 from doran_jax.trees import Tree, by_path, count_bytes

@@ -6,7 +6,8 @@ import jax
 
 from doran_jax.runs.batching import total_steps
 from doran_jax.runs.layout import Layout
-from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.tasks.task import Task
+from doran_jax.tasks.training_data import TrainingData
 
 SHOWN_CHARACTERS = 1200
 CLEAR_SHARE, CLEAR_GAP = 0.05, 0.02

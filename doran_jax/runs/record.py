@@ -8,13 +8,22 @@ from doran_jax.config import Config
 from doran_jax.errors import require
 from doran_jax.hub.merged import NEEDS_FLOAT32
 from doran_jax.hub.untrained import untrained_tokens
+from doran_jax.runs import warm_start
 from doran_jax.runs.batching import total_steps
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.identity import differences, model_identity
 from doran_jax.runs.layout import Layout
 from doran_jax.tasks.language import LanguageTask
 from doran_jax.tasks.registry import make_task
-from doran_jax.tasks.task import Task, TrainingData
+from doran_jax.tasks.task import Task
+from doran_jax.tasks.training_data import TrainingData
+
+
+def settings_to_train(config: Config) -> Config:
+    """With what `--init-from` gives."""
+    given = warm_start.inherit(config)
+    require(given.model and given.data.train, "Give --model and --data.train, or a --config that sets them.")
+    return given
 
 
 def resolved_task(config: Config, stored: dict[str, Any] | None) -> Task:

@@ -15,7 +15,7 @@ from doran_jax.runs.evaluation import evaluate_into
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.layout import KeptBase, Layout
 from doran_jax.runs.loading import Run, validated_rows
-from doran_jax.runs.record import record_of, require_same_run, resolved_task
+from doran_jax.runs.record import record_of, require_same_run, resolved_task, settings_to_train
 from doran_jax.tasks.resumable import UNSAVED
 from doran_jax.tasks.task import Task
 from doran_jax.training import checkpoints, cluster
@@ -44,8 +44,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
     allocator.release_programs()  # Those of earlier runs, as in a sweep.
     with contextlib.ExitStack() as stack:
         with cluster.together():
-            given = warm_start.inherit(config)
-            require(given.model and given.data.train, "Give --model and --data.train, or a --config that sets them.")
+            given = settings_to_train(config)
             folder = RunFolder(given.run_folder)
             task = resolved_task(given.with_defaults(workdir=given.run_folder), folder.started_record())
             layout = Layout(task)
@@ -78,7 +77,7 @@ def train(config: Config, kept: KeptBase | None = None) -> dict[str, Any] | None
             lambda progress: check_lock(),
             lambda progress: progress.metrics.update(learning_rate=hyperparams(progress.step)["learning_rate"]),
             *_hooks(task, folder, sample),
-            _Start(task, held_out),
+            _Start(task, folder, held_out),
         ]
         progress = fit(
             batches.loss,
@@ -126,13 +125,15 @@ def _hooks(task: Task, folder: RunFolder, sample: Any) -> Iterator[Hook]:
 class _Start:
     """A hook that acts only at step 0, so that a resumed run does not need its `--init-from`."""
 
-    def __init__(self, task: Task, held_out: Any) -> None:
-        self.task, self.held_out = task, held_out
+    def __init__(self, task: Task, folder: RunFolder, held_out: Any) -> None:
+        self.task, self.folder, self.held_out = task, folder, held_out
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
         task = self.task
-        if not progress.step and task.config.init_from:
+        if not progress.step and task.config.init_from and task.has_reference:
+            progress.adapter = checkpoints.load_adapter(self.folder.reference, progress.adapter)
+        elif not progress.step and task.config.init_from:
             progress.adapter = warm_start.warm_started(progress.adapter, task)
         if not progress.step and task.config.eval.before and self.held_out is not None:
             log.info(f"Before training: {task.evaluate(progress.params, self.held_out, UNSAVED).summary}")

@@ -3,6 +3,8 @@
 
 from typing import NamedTuple
 
+from doran_jax.data.text.commonsense import TASKS
+
 VTAB_GROUPS = {
     "Natural": ("cifar", "caltech101", "dtd", "oxford_flowers102", "oxford_iiit_pet", "svhn", "sun397"),
     "Specialized": ("patch_camelyon", "eurosat", "resisc45", "diabetic_retinopathy"),
@@ -13,7 +15,7 @@ VTAB_GROUPS = {
 }
 VTAB = tuple(task for group in VTAB_GROUPS.values() for task in group)
 FGVC = ("cub", "nabirds", "flowers", "dogs", "cars")
-COMMONSENSE = ("BoolQ", "PIQA", "SIQA", "HellaSwag", "WinoGrande", "ARC-e", "ARC-c", "OBQA")
+COMMONSENSE = tuple(TASKS.values())
 
 
 class PaperTable(NamedTuple):

@@ -8,7 +8,7 @@ from doran_jax.studies.folder import SweepFolder
 from doran_jax.studies.grid import Cell
 from doran_jax.studies.intervals import Estimate
 from doran_jax.studies.page import Page
-from doran_jax.studies.scores import Row, in_units
+from doran_jax.studies.scores import AVERAGE, Row, in_units
 from doran_jax.studies.sweep_tables import numeric
 
 UNITS = {"accuracy": "accuracy, %", "loss": "loss"}
@@ -28,7 +28,7 @@ def comparison(page: Page, rows: list[Row], tasks: list[str], metric: str) -> No
 
 def grid_curves(page: Page, rows: list[Row], tasks: list[str], metric: str) -> None:
     """Test scores along each numeric axis of the grid: the paper's Figures 2 and 3 when that is `data.fraction`."""
-    parts = {"Average" if len(tasks) > 1 else tasks[0]: tasks} | {task: [task] for task in tasks}
+    parts = {AVERAGE if len(tasks) > 1 else tasks[0]: tasks} | {task: [task] for task in tasks}
     for setting in numeric(rows[0].point):
         page.heading("Sample efficiency" if setting == "data.fraction" else f"Test {metric} against {setting}")
         with page.plot(f"test_by_{setting}", len(parts)) as panels:

@@ -7,11 +7,10 @@ from typing import Any
 
 from doran_jax.config import Config
 from doran_jax.errors import DivergedError, require
-from doran_jax.runs import warm_start
 from doran_jax.runs.batching import total_steps
 from doran_jax.runs.folder import RunFolder
 from doran_jax.runs.layout import KeptBase
-from doran_jax.runs.record import resolved_task
+from doran_jax.runs.record import resolved_task, settings_to_train
 from doran_jax.runs.train import train
 from doran_jax.studies.designs import RATE
 from doran_jax.studies.grid import Sweep
@@ -31,8 +30,7 @@ def tune(config: Config) -> dict[str, Any] | None:
     """As `train`. The short runs are a sweep in the run's `tuning` folder, and never see the test data."""
     cluster.start(config.cluster)
     with cluster.together():
-        given = warm_start.inherit(config)
-        require(given.model and given.data.train, "Give --model and --data.train, or a --config that sets them.")
+        given = settings_to_train(config)
         folder = RunFolder(given.run_folder)
         if stored := folder.started_record():
             require(folder.tuning.exists(), f"{folder.path} holds a run that was not tuned. Choose another --workdir.")

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import deal_into_rows, lay_out, tree_size
 from doran_jax.errors import require
 from doran_jax.mesh import ROW_AXES, axis_size, put_rows

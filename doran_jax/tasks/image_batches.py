@@ -16,7 +16,7 @@ from doran_jax.models.vit import ViT
 from doran_jax.ops import backend
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
-from doran_jax.tasks.task import MicroRows, RowShape, TrainingData, is_local
+from doran_jax.tasks.training_data import MicroRows, RowShape, TrainingData, is_local
 from doran_jax.trees import Tree, split_rows
 
 BATCHES_SAVED_AT_ONCE = 64

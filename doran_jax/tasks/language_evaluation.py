@@ -8,7 +8,7 @@ import numpy as np
 
 from doran_jax.config import EvalConfig
 from doran_jax.data.text.choices import first_choice
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.errors import require
 from doran_jax.models.sampling import Decoding
 from doran_jax.tasks import answer_scores, class_scores, scoreboard

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from doran_jax.data.order import Batch
 from doran_jax.data.text.corpus import Corpus
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.packing import Rows, group_into_rows, lay_out_rows, lexicographic_order, pack
 from doran_jax.mesh import ROW_AXES, axis_size
 from doran_jax.models.context import Context
@@ -24,7 +24,7 @@ from doran_jax.ops import backend
 from doran_jax.ops.cross_entropy import target_log_probs
 from doran_jax.tasks.resumable import UNSAVED, Resumable
 from doran_jax.tasks.scoring import score_batches
-from doran_jax.tasks.task import MicroRows, RowShape, TrainingData, is_local
+from doran_jax.tasks.training_data import MicroRows, RowShape, TrainingData, is_local
 from doran_jax.trees import Tree, split_rows
 
 LENGTH_MULTIPLE = 32

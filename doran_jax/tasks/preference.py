@@ -50,14 +50,12 @@ class PackedPairs(PackedText):
 
     batch_size: int
     beta: float
+    share: bool
+    """Whether a pair has its prompt once. That decides the pair's length, so it is the same in every row."""
 
     @functools.cached_property
     def lengths(self) -> np.ndarray:
         return np.array([len(self._pair(index).tokens) for index in range(len(self.corpus) // 2)])
-
-    @property
-    def _share(self) -> bool:
-        return self.shares_prefixes(0)
 
     def first_example(self) -> str:
         chosen, rejected = self._pair(0).sides
@@ -65,7 +63,7 @@ class PackedPairs(PackedText):
 
     def _pair(self, index: int) -> Pair:
         chosen, rejected = self.corpus[2 * index], self.corpus[2 * index + 1]
-        shared = common_prefix(chosen, rejected) if self._share else 0
+        shared = common_prefix(chosen, rejected) if self.share else 0
         added = len(rejected.tokens) - shared
         return Pair(np.pad(chosen.tokens, (0, added), constant_values=-1 - index), (chosen, rejected))
 
@@ -80,7 +78,7 @@ class PackedPairs(PackedText):
         rows = []
         for row, pairs in enumerate(groups):
             sides = [side for pair in pairs for side in pair.sides]
-            packed, _ = lay_out(sides, [lexicographic_order(sides)], length, self._share)
+            packed, _ = lay_out(sides, [lexicographic_order(sides)], length, self.share)
             rows.append(packed.rows)
             for index, (_, entries) in enumerate(packed.entries):
                 replies[row, index // 2, index % 2, entries] = True
@@ -94,10 +92,9 @@ class PreferenceTask(LanguageTask):
     has_reference = True
 
     def _packed(self, corpus: Corpus) -> PackedText:
-        config, share = self.config, self.pretrained.arch.shares_prefixes(2 * corpus.longest + LONGEST_ROOMY_ROW)
-        return PackedPairs(
-            corpus, self._tokenizer, lambda _: share, batch_size=config.examples_per_step, beta=config.dpo.beta
-        )
+        share = self.pretrained.arch.shares_prefixes(2 * corpus.longest + LONGEST_ROOMY_ROW)
+        batch_size, beta = self.config.examples_per_step, self.config.dpo.beta
+        return PackedPairs(corpus, self._tokenizer, lambda _: share, batch_size=batch_size, beta=beta, share=share)
 
     @staticmethod
     def loss(model: Any, params: Tree, rows: Any) -> tuple[Array, dict[str, Array]]:

@@ -9,7 +9,8 @@ import numpy as np
 from doran_jax.data.order import sample
 from doran_jax.data.row_notes import RowNotes
 from doran_jax.data.text.choices import choices
-from doran_jax.data.text.encoding import Encoded, Encoder, Example
+from doran_jax.data.text.encoding import Encoded, Encoder
+from doran_jax.data.text.example import Example
 from doran_jax.data.text.records import Record
 from doran_jax.errors import require
 

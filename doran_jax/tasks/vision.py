@@ -124,8 +124,8 @@ class VisionTask(Task):
 
     def validation_losses(self, params: Tree, sample: ImageLoader) -> dict[str, float]:
         log_probs = score(self.model(), params, sample, self.row_length)
-        loss = -float(log_probs[np.arange(len(sample)), sample.labels].mean())
-        return {"eval_loss": loss, "eval_accuracy": float((log_probs.argmax(1) == sample.labels).mean())}
+        accuracy = float((log_probs.argmax(1) == sample.labels).mean())
+        return {"eval_loss": _cross_entropy(log_probs, sample.labels), "eval_accuracy": accuracy}
 
     def row_digests(self, held_out: ImageLoader) -> list[str]:
         return [hashlib.sha256(held_out.images.read(index)).hexdigest()[:12] for index in held_out.chosen]
@@ -142,7 +142,8 @@ class VisionTask(Task):
             line | {"answer": labels[id], "correct": line["prediction"] == labels[id]}
             for line, id in zip(self._predictions(held_out, log_probs, top=1), truth, strict=True)
         ]
-        loss, overlap = -float(log_probs[np.arange(len(truth)), truth].mean()), self._overlap(held_out)
+        loss = _cross_entropy(log_probs, truth)
+        overlap = self._overlap(held_out)
         scores = class_scores.class_scores(labels, predictions)
         heading = f"Held-out loss {loss:.4f} on {len(truth)} images" + f", {overlap} of them trained on" * bool(overlap)
         results = {"loss": loss, "examples": len(truth), "overlap": overlap} | scores
@@ -227,3 +228,7 @@ class VisionTask(Task):
     def _predictions(self, loader: ImageLoader, log_probs: np.ndarray, top: int) -> list[dict[str, Any]]:
         labels = self.metadata["labels"]
         return [{"image": loader.name(i)} | class_scores.ranked(labels, row, top) for i, row in enumerate(log_probs)]
+
+
+def _cross_entropy(log_probs: np.ndarray, labels: np.ndarray) -> float:
+    return -float(log_probs[np.arange(len(labels)), labels].mean())

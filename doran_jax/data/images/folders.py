@@ -7,7 +7,7 @@ from pathlib import Path
 from doran_jax.config import DataConfig
 from doran_jax.data import splits
 from doran_jax.data.images.image_set import LABEL_COLUMNS, ImageSet, find_column, in_order
-from doran_jax.data.tables import EncodingError, is_blank, read_table
+from doran_jax.data.tables import is_blank, read_table
 from doran_jax.errors import UserError, require
 from doran_jax.files import read_json, read_lines
 
@@ -66,10 +66,7 @@ def _metadata_file(folder: Path) -> Path | None:
 def _metadata(table: Path, folder: Path, config: DataConfig) -> ImageSet | None:
     """The images in `folder` that a table labels. None if it has no labels, and leaves that to class folders."""
     file_columns = {*FILE_COLUMNS, config.column_names.get("image", "").casefold()} - {""}
-    try:
-        rows = list(read_table(table, lambda names: bool(file_columns & set(names)), encoding=config.encoding))
-    except EncodingError as error:
-        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
+    rows = list(read_table(table, lambda names: bool(file_columns & set(names)), encoding=config.encoding))
     columns = list({name: None for row in rows for name in row.cells})
     has_labels = "label" in config.column_names or set(LABEL_COLUMNS) & set(columns)
     if not has_labels and table.name in METADATA_FILES and not _images_in(folder.glob("*")):

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from doran_jax.data.text.encoding import Encoded, Example
+from doran_jax.data.text.encoding import Encoded
+from doran_jax.data.text.example import Example
 
 
 class Corpus:

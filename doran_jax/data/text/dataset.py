@@ -16,7 +16,8 @@ from doran_jax.data.text import sources
 from doran_jax.data.text.chat import ChatTemplate
 from doran_jax.data.text.choices import choices
 from doran_jax.data.text.columns import Columns
-from doran_jax.data.text.records import MOST_LABELS, Reader, Record
+from doran_jax.data.text.reader import MOST_LABELS, Reader
+from doran_jax.data.text.records import Record
 from doran_jax.data.text.sources import TextSource
 from doran_jax.errors import UserError, require
 

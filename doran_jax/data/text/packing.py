@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from doran_jax.data.text.encoding import Example
+from doran_jax.data.text.example import Example
 
 BUNDLED_TOKENS = 3
 

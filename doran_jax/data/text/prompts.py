@@ -6,7 +6,7 @@ from typing import Any
 
 from doran_jax.config import DataConfig
 from doran_jax.data.row_notes import BadRow, RowNotes
-from doran_jax.data.tables import FORMATS, EncodingError, NoHeaderError, Row, is_blank, read_table, table_format
+from doran_jax.data.tables import FORMATS, NoHeaderError, Row, is_blank, read_table, table_format
 from doran_jax.data.text import messages
 from doran_jax.data.text.columns import SHAPES, Columns
 from doran_jax.data.text.messages import Message
@@ -50,8 +50,6 @@ def read_prompts(path: Path, config: DataConfig) -> list[Record]:
                 notes.add_bad(row.where, str(error))
     except NoHeaderError as error:
         raise UserError(f"{error} {advice}") from None
-    except EncodingError as error:
-        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
     require(not notes.bad, "\n".join(notes.errors().values()))
     return records
 

@@ -11,7 +11,8 @@ from doran_jax.data.hub_datasets import HUB_PREFIX
 from doran_jax.data.tables import COMPRESSIONS, FORMATS, table_format
 from doran_jax.data.text import commonsense
 from doran_jax.data.text.bookings import bookings
-from doran_jax.data.text.records import Reader, Record
+from doran_jax.data.text.reader import Reader
+from doran_jax.data.text.records import Record
 from doran_jax.errors import UserError, require
 
 BOOKINGS, COMMONSENSE = "builtin:bookings", "builtin:commonsense"

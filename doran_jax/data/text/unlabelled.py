@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from doran_jax.config import DataConfig
 from doran_jax.data.json_rows import with_numbers
 from doran_jax.data.row_notes import BadRow, RowNotes
-from doran_jax.data.tables import EncodingError, NoHeaderError, Row, read_table
+from doran_jax.data.tables import NoHeaderError, Row, read_table
 from doran_jax.data.text.columns import Columns
 from doran_jax.data.text.records import Record, parse
 from doran_jax.errors import UserError, require
@@ -44,8 +44,6 @@ def read_new_rows(path: Path, config: DataConfig, stand_in: str, notes: RowNotes
                 add_bad(row.where, str(error), written)
     except NoHeaderError:
         raise UserError(lacks_text) from None
-    except EncodingError as error:
-        raise UserError(f"{error} Or give --data.encoding, such as cp1252 or utf-16.") from None
     require("text" in seen or not rows, lacks_text)
     for part in ("input", "system"):
         theirs = mapped.mapping.get(part)
