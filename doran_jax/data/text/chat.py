@@ -17,6 +17,7 @@ from doran_jax.errors import require
 
 TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 REPLIES_AT_ONCE = 8
+OWN_TEMPLATE = "Use another model, or save a template that can as chat_template.jinja in a copy of this one's folder."
 
 Tools = Sequence[dict[str, Any]]
 
@@ -118,7 +119,7 @@ class Conversation:
         }
         for feature, is_needed in needs.items():
             is_shown = not is_needed or feature in template.shown
-            require(is_shown, f"{where} has {feature}, which this model's chat template cannot show.")
+            require(is_shown, f"{where} has {feature}, which this model's chat template cannot show. {OWN_TEMPLATE}")
         if any("reasoning" in message for message in self.messages) and "reasoning" not in template.shown:
             self.messages = list(map(_with_reasoning_in_content, self.messages))
         self.replies = [index for index, role in enumerate(roles) if index and role == "assistant"]
