@@ -41,6 +41,7 @@ class Job:
     dtype: str = "bfloat16"
     quantize: str | None = None
     """Only nf4."""
+    template: str = "alpaca"
 
 
 def with_dora(model, job, **options):
@@ -57,26 +58,39 @@ def padded(sequences):
     return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True).to(DEVICE)
 
 
-def text(job):
+def read_corpus(job, path):
+    data = DataConfig(max_length=job.max_length, train_on_prompt=job.train_on_prompt)
+    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(job.model), job.template, data)
+    return Corpus(encoder.encode(read_records(path)))
+
+
+def micro_losses(model, examples, micro_batch):
+    """Each micro-batch's part of the examples' mean loss, and its tokens with their padding."""
+    supervised = sum(int(example.supervised.sum()) for example in examples)
+    for start in range(0, len(examples), micro_batch):
+        part = examples[start : start + micro_batch]
+        tokens = padded([example.tokens for example in part])
+        labels = tokens.masked_fill(padded([example.supervised for example in part]) == 0, -100)
+        # Padding on the right needs no mask under causal attention, which lets PyTorch use its fused kernel.
+        outputs = model(input_ids=tokens, labels=labels, num_items_in_batch=supervised, use_cache=False)
+        yield outputs.loss, tokens.numel()
+
+
+def text(job, **adapter_options):
     """The model, and a function that accumulates one step's gradient and counts its work."""
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": job.dtype}
     options = {"quantization_config": transformers.BitsAndBytesConfig(**nf4)} if job.quantize else {}
-    model = with_dora(transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, **options), job)
-    data = DataConfig(max_length=job.max_length, train_on_prompt=job.train_on_prompt)
-    encoder = Encoder(transformers.AutoTokenizer.from_pretrained(job.model), "alpaca", data)
-    corpus = Corpus(encoder.encode(read_records(job.data)))
+    base = transformers.AutoModelForCausalLM.from_pretrained(job.model, dtype=job.dtype, **options)
+    model = with_dora(base, job, **adapter_options)
+    corpus = read_corpus(job, job.data)
 
     def backward(step, micro_batch):
         examples = [corpus[index] for index in batch_indices(len(corpus), job.batch_size, 0, step)]
         examples.sort(key=lambda example: len(example.tokens) * job.sort)
-        supervised, computed = sum(int(example.supervised.sum()) for example in examples), 0
-        for start in range(0, len(examples), micro_batch):
-            part = examples[start : start + micro_batch]
-            tokens = padded([example.tokens for example in part])
-            labels = tokens.masked_fill(padded([example.supervised for example in part]) == 0, -100)
-            # Padding on the right needs no mask under causal attention, which lets PyTorch use its fused kernel.
-            model(input_ids=tokens, labels=labels, num_items_in_batch=supervised, use_cache=False).loss.backward()
-            computed += tokens.numel()
+        computed = 0
+        for loss, tokens in micro_losses(model, examples, micro_batch):
+            loss.backward()
+            computed += tokens
         return {"tokens": sum(len(example.tokens) for example in examples), "computed_tokens": computed}
 
     return model, backward
