@@ -20,7 +20,7 @@ from benchmarks.defaults import text_parts
 from benchmarks.measure import ROOT, SAME_ALLOCATOR, run
 from benchmarks.workloads import write
 from doran_jax.config import PROJECTIONS, OptimConfig
-from doran_jax.training.metrics import read_journal
+from doran_jax.data.order import steps_per_epoch
 
 BATCH_SIZE = 32
 HELD_OUT_ROWS = 80
@@ -42,17 +42,20 @@ class Options:
 
 
 def ours(options, folder):
-    """The first validation that reaches the loss, as its step and its value."""
+    """The first validation that reaches the loss, as its step, its value and the seconds until then."""
+    from doran_jax.training.metrics import read_journal  # It imports JAX, which PEFT's timed process must not.
+
     flags = ["--model", options.model, "--data.train", folder, "--workdir", folder.with_name("run")]
     cold = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(folder.with_name("cache"))}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    start = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", "doran_jax", "train", *flags], cwd=ROOT, env=cold, **quiet) as process:
         while process.poll() is None:
             time.sleep(0.2)
             for row in read_journal(epath.Path(folder.with_name("run") / "metrics.jsonl")):
                 if row.get("eval_loss", math.inf) <= options.loss:
                     process.kill()
-                    return row["step"], row["eval_loss"]
+                    return row["step"], row["eval_loss"], time.perf_counter() - start
     sys.exit(f"Our run ended with status {process.returncode}, without reaching {options.loss}.")
 
 
@@ -62,7 +65,7 @@ def peers(options):
     from benchmarks import peer
 
     training, size = options.data / "train.jsonl", options.peer_micro_batch
-    steps = math.ceil(len(training.read_text().splitlines()) / BATCH_SIZE)
+    steps = steps_per_epoch(len(training.read_text().splitlines()), BATCH_SIZE)
     settings = {"dtype": options.peer_dtype, "template": "plain", "max_length": 2048}
     job = peer.Job(options.model, training, steps, (size,), BATCH_SIZE, 8, 0, PROJECTIONS, **settings)
     model, backward = peer.text(job, lora_alpha=16)
@@ -88,9 +91,7 @@ def main(options, scratch):
     training, aside = text_parts(options.data)["banking77"]
     write(folder / "train.jsonl", training)
     write(folder / "test.jsonl", aside[:HELD_OUT_ROWS])
-    start = time.perf_counter()
-    step, loss = ours(options, folder)
-    seconds = time.perf_counter() - start
+    step, loss, seconds = ours(options, folder)
     print(f"doran train: {loss:.3f} at step {step}, after {seconds:.0f} s", flush=True)
     finished = run("benchmarks.time_to_loss", *sys.argv[1:], "--data", folder, "--as-peer", env=SAME_ALLOCATOR)
     step, loss = finished.json
